@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import sys
+import warnings
 
 import click
 
@@ -84,6 +85,7 @@ def main() -> None:
     """Run the command in `sys.argv`, print any error, and exit with the code for its kind."""
     printing.errors_as_json = False
     logging.getLogger("statemachine").addHandler(logging.NullHandler())  # Commands report problems in their own words.
+    warnings.showwarning = lambda message, *_: printing.say(f"warning: {message}")
     try:
         code = root.main(prog_name="raftctl", standalone_mode=False)
         sys.stdout.flush()

@@ -233,9 +233,7 @@ class Launcher:
             "RAFTCTL_NODE": self._node.node_name,
             protocol.LINEAGE: secrets.token_hex(16),
         }
-        if task.item is not None:
-            own["RAFTCTL_ITEM"] = task.item
-        return dict(spec.env) | own
+        return dict(spec.env) | spec.item_variables(task.item) | own
 
 
 def own_user() -> str:

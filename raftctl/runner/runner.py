@@ -33,6 +33,7 @@ from raftctl.runner.task import TaskRunner
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
+from statemachine.kernel.errors import Conflict, Denied, Invalid
 from statemachine.model.jobs import reconciler, tasks
 from statemachine.model.jobs.tasks import Report, Task, TaskState
 from statemachine.protocol.requests.runner_commands import runner_command
@@ -40,6 +41,7 @@ from statemachine.replica.api.connection_limits import max_tasks
 from statemachine.runtime.concurrency import Signal
 
 REPORT_BATCH_SIZE = 128
+_UPGRADE_POLL = 5.0
 _SETTLE_DELAY = 0.05
 """The seconds to wait before recording that the cluster no longer lists an ended task as live.
 
@@ -243,10 +245,20 @@ class Runner:
         self._changed.fire()
 
     async def _send_reports(self, caller: Caller) -> None:
+        """Send the reports in batches. While a manager runs release 0.1, they go without their usage."""
+        usage_refused_until = 0.0
         while True:
             await self._changed.until(lambda: self._reports)
             batch = tuple(islice(self._reports.values(), REPORT_BATCH_SIZE))
-            await retry(partial(caller.request, runner_command(reconciler.report, batch)))
+            plain = tuple(report.without_usage() for report in batch)
+            if plain == batch or time.monotonic() < usage_refused_until:
+                await retry(partial(caller.request, runner_command(reconciler.report, plain)))
+            else:
+                try:
+                    await retry(partial(caller.request, runner_command(reconciler.report_with_usage, batch)))
+                except (Conflict, Denied, Invalid):
+                    usage_refused_until = time.monotonic() + _UPGRADE_POLL
+                    continue
             for report in batch:
                 if self._reports[report.task] is report:
                     del self._reports[report.task]

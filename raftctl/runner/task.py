@@ -284,15 +284,16 @@ def final_report(directory: TaskDirectory, pid: int | None, why_lost: str | None
     if exit_ is None or exit_.ending == protocol.DISOWNED:
         cause = directory.crash() or "it was killed, or the machine restarted"
         return Report(task, TaskState.LOST, pid, reason=why_lost or f"its supervisor left no result: {cause}")
-    if exit_.ending in _LOST_REASONS:
-        return Report(task, TaskState.LOST, exit_.pid, reason=f"it was stopped, because {_LOST_REASONS[exit_.ending]}")
+    measured = partial(Report, cpu_seconds=exit_.cpu_seconds, peak_memory=exit_.peak_memory)
+    if cause_of_loss := _LOST_REASONS.get(exit_.ending or ""):
+        return measured(task, TaskState.LOST, exit_.pid, reason=f"it was stopped, because {cause_of_loss}")
     if exit_.ending == protocol.STOPPED:
         state = TaskState.STOPPED
     else:
         state = TaskState.FAILED if exit_.exit_code or exit_.ending or exit_.error else TaskState.SUCCEEDED
     reason = exit_.error or _reason(exit_, launch)
     notes = _notes(exit_, directory.final_state(), launch)
-    return Report(task, state, exit_.pid, exit_.exit_code, reason, exit_.started_at, exit_.ended_at, notes)
+    return measured(task, state, exit_.pid, exit_.exit_code, reason, exit_.started_at, exit_.ended_at, notes)
 
 
 def _reason(exit_: Exit, launch: Launch | None) -> str | None:

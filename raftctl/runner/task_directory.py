@@ -179,6 +179,9 @@ class Exit(msgspec.Struct):
     reported_no_space: bool = False
     """Whether the payload failed with the system's message for ENOSPC near the end of its stderr."""
     files_deleted: bool = False
+    cpu_seconds: float | None = None
+    """What the task has used, with `peak_memory`. A supervisor of release 0.1 leaves both out."""
+    peak_memory: Annotated[int, msgspec.Meta(ge=0, lt=2**60)] | None = None
 
 
 class FinalState(msgspec.Struct):

@@ -6,6 +6,7 @@ How the job ended:
 
 - `stopped`: a user, or a restore, stopped the job.
 - `slots_failed`: the job failed, because some of its slots did.
+- `max_failures`: the job failed, and its other slots were stopped, because that many slots had failed.
 - `slot_failed`: one slot failed or was lost at its last attempt.
 - `dependency_failed`: the job never started, because a job that it comes after did not succeed.
 

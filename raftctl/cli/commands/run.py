@@ -8,8 +8,10 @@ import shlex
 import shutil
 import signal
 import sys
+from collections import Counter
+from collections.abc import Coroutine
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -19,9 +21,13 @@ from raftctl.cli.support.following import STOP_TIMEOUT, collect, report_result, 
 from raftctl.cli.support.invocation import Command, Invocation
 from raftctl.cli.support.progress import ProgressBar, showing_uploads
 from raftctl.cli.support.streaming import Copier
-from statemachine.client.jobspec import text_files
+from raftctl.cli.support.summary import Summary
+from statemachine.client.jobspec import csv_table, text_files
+from statemachine.client.jobspec.columns import Mentions
 from statemachine.model.names import as_name
 from statemachine.runtime.concurrency import race
+
+T = TypeVar("T")
 
 _START_POLL = 0.02
 
@@ -37,6 +43,14 @@ _START_POLL = 0.02
     metavar="FILE",
     help="Run a slot for each line, which replaces {} in COMMAND. - reads stdin.",
 )
+@click.option("-0", "--null", is_flag=True, help="The items of --each end with a NUL, as from `find -print0`.")
+@click.option(
+    "--each-row",
+    type=values.PATH,
+    metavar="FILE",
+    help="Run a slot for each row of a CSV or TSV file, whose values replace {column}. - reads stdin.",
+)
+@click.option("--matrix", type=values.AXIS, multiple=True, help="Run a slot for each combination. {KEY} is replaced.")
 @click.option(
     "--each-file",
     type=values.PATH,
@@ -58,6 +72,8 @@ _START_POLL = 0.02
 )
 @click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
 @click.option("--retries", type=values.whole(0), default=0, help="How often to retry a failed slot (0).")
+@click.option("--max-failures", type=values.whole(1), help="Stop the job when this many slots have failed.")
+@click.option("--fail-fast", is_flag=True, help="Stop the job when a slot has failed.")
 @click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")
 @click.option("--lost-after", type=values.DURATION, help="How long a task's node may be silent before it is lost (5m).")
 @click.option("--cpu", type=values.CORES, help="The cores that each task needs, and is limited to.")
@@ -66,6 +82,7 @@ _START_POLL = 0.02
 @click.option("--processes", type=values.whole(1), help="The most processes for each task.")
 @click.option("--user", metavar="USER", help="Run as this user, on nodes whose daemon is root.")
 @click.option("--node", type=names.NODE, help="Run only on this node.")
+@click.option("--constraint", "constraints", type=values.PAIR, multiple=True, help="Run only on nodes with this label.")
 @click.option("--image", metavar="REF", help="Run in a container. With no COMMAND, it runs the image's own.")
 @click.option(
     "--disk",
@@ -84,6 +101,7 @@ _START_POLL = 0.02
     type=click.Path(file_okay=False),
     help="Fetch the result files into DIR/<slot>/.",
 )
+@click.option("-q", "--quiet", is_flag=True, help="Print no summary at the end.")
 @click.argument("command", nargs=-1)
 def run(
     invocation: Invocation,
@@ -95,6 +113,8 @@ def run(
     env: tuple[tuple[str, str], ...],
     node: str | None,
     folder: str | None,
+    null: bool,
+    quiet: bool,
     **options: Any,
 ) -> int:
     """Run COMMAND as a batch job, and print its output.
@@ -103,6 +123,7 @@ def run(
 
     \b
     raftctl run --each files.txt -- sha256sum {}
+    raftctl run --matrix lr=0.1,0.01 --matrix seed=1,2 -- train --lr {lr} --seed {seed}
     """
     if not command and options["image"] is None:
         raise click.UsageError("Missing argument 'COMMAND...'.")
@@ -117,6 +138,21 @@ def run(
                 "Put it in quotes, as in --each-file 'data/*.csv'."
             )
         options["each_file"] = patterns
+    if null and each is None:
+        raise click.UsageError("--null says how the items of --each are separated, so it needs --each.")
+    if options.pop("fail_fast"):
+        if options["max_failures"] is not None:
+            raise click.UsageError("--fail-fast means --max-failures 1, so give only one of them.")
+        options["max_failures"] = 1
+    constraints = _by_key("--constraint", options.pop("constraints"))
+    if node and "node" in constraints:
+        raise click.UsageError("--node cannot go with --constraint node=NAME.")
+    options["matrix"] = _by_key("--matrix", options["matrix"]) or None
+    is_sweep = options["each_row"] is not None or options["matrix"]
+    if is_sweep and (each is not None or patterns or options["completions"] is not None):
+        raise click.UsageError(
+            "--each-row and --matrix decide the slots, so they cannot go with --each, --each-file or --completions."
+        )
     if folder is not None:
         if not options["outputs"]:
             raise click.UsageError("--collect needs --output, which names the files to fetch.")
@@ -126,7 +162,10 @@ def run(
             Path(folder).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise sm.Invalid(f"cannot write {folder}: {error.strerror}") from None
-    items = None if each is None else text_files.read_items(values.path_or_stdin(each, text_files.MAX_BYTES))
+    if options["each_row"] == "-":
+        options["each_row"] = csv_table.read(values.path_or_stdin("-", text_files.MAX_BYTES), Mentions(command))
+    read_items = text_files.read_null_separated if null else text_files.read_items
+    items = None if each is None else read_items(values.path_or_stdin(each, text_files.MAX_BYTES))
     if items == []:
         printing.say(f"{'Standard input' if each == '-' else each} has no items, so the job has nothing to do.")
     if name is None:
@@ -138,7 +177,8 @@ def run(
 
     async def submit_and_follow() -> int:
         async with invocation.connect_async() as cluster:
-            constraints = {"node": (await cluster.nodes.inspect(node)).name} if node else {}
+            if node:
+                constraints["node"] = (await cluster.nodes.inspect(node)).name
             job = sm.Job(name=name, command=command, each=items, env=dict(env), constraints=constraints, **options)
             if detach:
                 invocation.show(await _submit(cluster, job), lambda: print(name))
@@ -150,7 +190,10 @@ def run(
                 await _warn(cluster, name, of_misfit=False)
             # Until an attempt that may be retried has ended, nobody knows whether its output is the slot's.
             streaming = submitted.slots == 1 and not job.retries
-            code = await _follow(invocation, cluster, submitted, signalled, folder, streaming=streaming)
+            # A streamed stderr that goes to a file or a pipe holds only what the task wrote.
+            is_quiet = quiet or invocation.wants_json or (streaming and not sys.stderr.isatty())
+            report = _print_and_report(invocation, cluster, submitted, folder, streaming=streaming, is_quiet=is_quiet)
+            code = await _follow(cluster, submitted, signalled, report)
             if code == 1 and (hint := _common_mistake(command, items, options["files"])) and not options["image"]:
                 with contextlib.suppress(sm.Error):
                     if (ended := await cluster.jobs.inspect(name)).failed == ended.slots:
@@ -158,6 +201,14 @@ def run(
             return code
 
     return asyncio.run(submit_and_follow())
+
+
+def _by_key(option: str, pairs: tuple[tuple[str, T], ...]) -> dict[str, T]:
+    """Return the values of a repeated option by their keys, none of which may be given twice."""
+    for key, times in Counter(key for key, _ in pairs).items():
+        if times > 1:
+            raise click.UsageError(f"{option} is given twice for {key}.")
+    return dict(pairs)
 
 
 def _was_expanded(pattern: str, command: tuple[str, ...], files: tuple[str, ...]) -> bool:
@@ -240,22 +291,16 @@ def _catch_signals() -> "asyncio.Future[int]":
 
 
 async def _follow(
-    invocation: Invocation,
-    cluster: sm.AsyncCluster,
-    job: sm.JobInfo,
-    signalled: "asyncio.Future[int]",
-    folder: str | None,
-    *,
-    streaming: bool,
+    cluster: sm.AsyncCluster, job: sm.JobInfo, signalled: "asyncio.Future[int]", report: Coroutine[Any, Any, int]
 ) -> int:
-    """Follow a job until it ends or a signal comes, and return the exit code. Only SIGINT stops the job."""
+    """Run `report` until it ends or a signal comes, and return the exit code. Only SIGINT stops the job."""
     pick_up = f"The job goes on. Pick it up with `raftctl job wait {job.name}` and `raftctl job logs {job.name}`."
 
     async def await_signal() -> int:
         return 128 + await asyncio.shield(signalled)
 
     try:
-        code = await race(_print_and_report(invocation, cluster, job, folder, streaming), await_signal())
+        code = await race(report, await_signal())
     except sm.Unavailable as error:
         raise sm.OutcomeUnknown(f"lost touch with the cluster: {error}.\n{pick_up}") from None
     except BrokenPipeError:
@@ -275,11 +320,19 @@ async def _follow(
 
 
 async def _print_and_report(
-    invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo, folder: str | None, streaming: bool
+    invocation: Invocation,
+    cluster: sm.AsyncCluster,
+    job: sm.JobInfo,
+    folder: str | None,
+    *,
+    streaming: bool,
+    is_quiet: bool,
 ) -> int:
+    summary = Summary()
+
     async def print_output() -> bool:
         return invocation.wants_json or await (
-            _stream(cluster, job.name) if streaming else _print(cluster, job.name, bar)
+            _stream(cluster, job.name) if streaming else _print(cluster, job.name, bar, summary)
         )
 
     async def fetch_files() -> bool:
@@ -288,15 +341,21 @@ async def _print_and_report(
     async with showing_progress(cluster, job.name, with_bar=not streaming) as bar:
         complete = all(await asyncio.gather(print_output(), fetch_files()))
         ended = await cluster.jobs.wait(job.name)
+    if streaming and not is_quiet:
+        async for task in cluster.jobs.results(job.name, iteration=ended.iteration):
+            summary.add(task)
+    if job.slots and not is_quiet:
+        bar.say("\n" * bar.mid_line + summary.describe(ended))
     streamed = streaming and not invocation.wants_json
     return await report_result(invocation, cluster, ended, streamed=streamed) or (0 if complete else 1)
 
 
-async def _print(cluster: sm.AsyncCluster, name: str, bar: ProgressBar) -> bool:
+async def _print(cluster: sm.AsyncCluster, name: str, bar: ProgressBar, summary: Summary) -> bool:
     """Print each slot's stdout in slot order as the slots end, and return whether none of it was missing."""
     async with outputs.Outputs(cluster, "stdout", patient=True, bar=bar) as printer:
         async for task in cluster.jobs.results(name):
             printer.add(task)
+            summary.add(task)
     return printer.complete
 
 

@@ -11,9 +11,25 @@ import statemachine as sm
 from raftctl.cli.support import names, printing, values
 from raftctl.cli.support.invocation import Group, Invocation, option_set, pass_async_cluster
 from raftctl.cli.support.streaming import Copier
+from raftctl.cli.support.summary import format_time, run_time
 from statemachine.client.api.logs import Stream
+from statemachine.model.jobs.why import format_size
 
-_HEADERS = ("ID", "JOB", "SLOT", "ATTEMPT", "NODE", "STATE", "EXIT", "STARTED", "ITEM", "REASON")
+_HEADERS = (
+    "ID",
+    "JOB",
+    "SLOT",
+    "ATTEMPT",
+    "NODE",
+    "STATE",
+    "EXIT",
+    "STARTED",
+    "TIME",
+    "CPU",
+    "MEMORY",
+    "ITEM",
+    "REASON",
+)
 _LONGEST_ITEM = 40
 
 
@@ -50,7 +66,13 @@ def list_tasks(invocation: Invocation, job: str | None, iteration: int | None) -
 def _row(task: sm.TaskInfo) -> tuple[object, ...]:
     item = f"…{task.item[-_LONGEST_ITEM:]}" if task.item and len(task.item) > _LONGEST_ITEM else task.item
     where = task.id[:8], task.job, task.slot, task.attempt, task.node
-    return *where, task.state, task.exit_code, task.started_at, item, task.reason
+    return *where, task.state, task.exit_code, task.started_at, *_usage(task), item, task.reason
+
+
+def _usage(task: sm.TaskInfo) -> tuple[str | None, ...]:
+    """Return an ended task's run time, CPU time and peak memory, as text."""
+    times = (None if seconds is None else format_time(seconds) for seconds in (run_time(task), task.cpu_seconds))
+    return *times, None if task.peak_memory is None else format_size(task.peak_memory).replace(" ", "")
 
 
 @task.command()
@@ -88,6 +110,7 @@ def _describe(found: sm.TaskStory) -> None:
         **({"ip": found.ip} if found.ip else {}),
         "state": found.state,
         "exit code": found.exit_code,
+        **{name: text for name, text in zip(("time", "CPU time", "peak memory"), _usage(found), strict=True) if text},
     }
     printing.table((), fields.items())
     print()

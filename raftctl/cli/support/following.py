@@ -11,6 +11,7 @@ from raftctl.cli.support import printing
 from raftctl.cli.support.invocation import Invocation
 from raftctl.cli.support.outputs import wait_announcer
 from raftctl.cli.support.progress import ProgressBar
+from statemachine.model.jobs.records import is_cut_short
 from statemachine.model.jobs.why import is_failure
 from statemachine.runtime.concurrency import running
 
@@ -79,15 +80,26 @@ async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed:
             "service_unhealthy",
         )
         return
-    ended = [task async for task in cluster.jobs.results(job.name, iteration=job.iteration)] if job.failed else []
-    failed = [task for task in ended if is_failure(task.state, job.state)]
-    for task in sorted(failed, key=lambda task: task.slot)[:_FAILURES_LISTED]:
+    failed = await _first_failures(cluster, job) if job.failed else []
+    for task in sorted(failed, key=lambda task: task.slot):
         where = f" on {task.node}" if task.node else ""
         printing.say(f"slot {task.slot} {task.state}{where}: {task.reason}")
-    if len(failed) > _FAILURES_LISTED:
-        printing.say(f"and {len(failed) - _FAILURES_LISTED} more: see `raftctl task ls {job.name}`")
+    if job.failed > len(failed) > 0:
+        printing.say(f"and {job.failed - len(failed)} more: see `raftctl task ls {job.name}`")
     advice = f"\nSee what they wrote with `raftctl job logs --stderr {job.name}`." if failed and not streamed else ""
     printing.error(f"job {job.name}: {job.reason}.{advice}", "job_failed")
+
+
+async def _first_failures(cluster: sm.AsyncCluster, job: sm.JobInfo) -> list[sm.TaskInfo]:
+    """Return the last attempts of the first few slots that failed, without reading the slots that ended later."""
+    failed, was_cut_short = [], is_cut_short(job.state, job.slots, job.completed + job.failed)
+    async with contextlib.aclosing(cluster.jobs.results(job.name, iteration=job.iteration)) as ended:
+        async for task in ended:
+            if is_failure(task.state, is_cut_short=was_cut_short):
+                failed.append(task)
+            if len(failed) == min(job.failed, _FAILURES_LISTED):
+                break
+    return failed
 
 
 async def collect(

@@ -1,6 +1,7 @@
 """The types of options and arguments, such as durations, sizes and addresses."""
 
 import contextlib
+import csv
 import io
 import sys
 from collections.abc import Callable
@@ -23,6 +24,16 @@ def parse_pair(text: str) -> tuple[str, str]:
     except UnicodeEncodeError:
         raise ValueError("it is not valid UTF-8") from None
     return key, value
+
+
+def parse_axis(text: str) -> tuple[str, list[str]]:
+    """Parse `KEY=A,B`. A value that holds a comma is in double quotes, as in CSV, or has a backslash before that."""
+    key, listed = parse_pair(text)
+    try:  # No argument can hold a NUL, so that can stand for an escaped comma.
+        (found,) = csv.reader([listed.replace("\\,", "\0")], strict=True)
+    except csv.Error:
+        raise ValueError("a value that begins with a quote must end with one, and a line break needs quotes") from None
+    return key, [value.replace("\0", ",") for value in found]
 
 
 def parse_label_change(text: str) -> tuple[str, str | None]:
@@ -90,6 +101,7 @@ TIMEOUT = _type("duration", parse_timeout)
 SIZE = _type("size", parse_size)
 CORES = _type("cores", parse_cores)
 PAIR = _type("key=value", parse_pair)
+AXIS = _type("key=a,b", parse_axis)
 LABEL_CHANGE = _type("label", parse_label_change)
 ADDRESS = _type("host:port", Address.parse)
 PEERS = _type("a,b,c", parse_peers)

@@ -32,6 +32,7 @@ from collections.abc import Callable
 
 from raftctl.runner.linux import libc, processes
 from raftctl.runner.supervisor import oom, ports, protocol
+from raftctl.runner.supervisor.accounting import UsageMeter
 from raftctl.runner.supervisor.capture import Capture, ResultCapture
 from raftctl.runner.supervisor.child import Child
 from raftctl.runner.supervisor.fence import Fence
@@ -105,6 +106,7 @@ class Supervisor:
         self._space = SpaceWatcher(storage, self._socket)
         self._recent_kills = oom.RecentKills(launch.get("shared_oom_counter"))
         self._memory = MemoryWatcher(0 if launch["oom_counter"] else launch["memory_limit"])
+        self._meter = UsageMeter(launch["cgroups"], is_container=self._runc is not None)
         self._disowned = self._terminated = False
         self._signal_pipe, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -172,10 +174,10 @@ class Supervisor:
                 os.rmdir(cgroup)
 
     def _write_exit(self, exit_: dict[str, object]) -> None:
-        """Record how the payload ended. It has failed if its stdout is a result that is not all stored."""
+        """Record how the payload ended, and what it used. It has failed if a stdout that is a result is incomplete."""
         if (error := self._stdout.pending_error) and exit_["ending"] in (None, protocol.STDOUT_LOST):
             exit_ = exit_ | {"ending": protocol.STDOUT_LOST, "error": error}
-        self._write("exit", exit_)
+        self._write("exit", exit_ | self._meter.totals() if self._socket.pid else exit_)
 
     def _record_exit_early(self, exit_: dict[str, object], *, durably: bool = True) -> None:
         """Record how the payload ended, after what it printed, in case the supervisor dies before it has finished."""
@@ -259,7 +261,9 @@ class Supervisor:
             error = self._payload.start()
         except OSError as failure:
             return f"cannot start a {'container' if self._runc else 'process'}: {failure.strerror}"
-        self._socket.pid = None if error else self._payload.pid
+        if not error:
+            self._socket.pid = self._payload.pid
+            self._meter.start(self._payload.pid)
         return error
 
     def _await_payload(self) -> str | None:
@@ -350,10 +354,11 @@ class Supervisor:
     def _wait(self, condition: Callable[[], object], deadline: float = _NEVER) -> None:
         """Run the event loop until the condition holds or the deadline passes. Output alone causes no new check."""
         should_check, checked_at = True, time.monotonic()
+        pollers = self._space, self._recent_kills, self._memory, self._meter
         while not (should_check and condition()) and (left := deadline - time.monotonic()) > 0:
             pipes = {capture.pipe: capture for capture in self._captures if not capture.is_paused}
             is_idle = self._socket.is_connected and not any(capture.is_behind for capture in self._captures)
-            due = max(0, min(self._space.due, self._recent_kills.due, self._memory.due) - time.monotonic())
+            due = max(0, min(each.due for each in pollers) - time.monotonic())
             timeout = min(left, due, _NEVER if is_idle else _DISOWN_CHECK_INTERVAL)
             timeout = min(timeout, self._fence.timeout()) if self._fence else timeout
             timeout = min(timeout, _KILL_PAUSE) if self._signals.poll() else timeout
@@ -366,9 +371,8 @@ class Supervisor:
                     processes.reap(self._note_exit)
                 else:
                     self._socket.handle(descriptor)
-            self._space.step()
-            self._recent_kills.step()
-            self._memory.step()
+            for poller in pollers:
+                poller.step()
             should_check = not pipes.keys() >= set(ready) or self._is_fenced() or self._space.verdict is not None
             if time.monotonic() - checked_at >= _DISOWN_CHECK_INTERVAL:
                 checked_at = time.monotonic()

@@ -54,7 +54,7 @@ class MemoryWatcher:
         self._dying &= pids
         sizes = {pid: _read_size(pid, "status", _RESIDENT) or 0 for pid in pids - self._dying}
         if sum(sizes.values()) > self._limit:
-            sizes = {pid: _own_share(pid, resident) for pid, resident in sizes.items()}
+            sizes = {pid: own_share(pid, resident, _PROPORTIONAL) for pid, resident in sizes.items()}
         room = self._limit - sum(sizes.values())
         if sum(size for pid, size in sizes.items() if pid in self._suspects) > self._limit:
             self._kill_largest(sizes)
@@ -71,11 +71,11 @@ class MemoryWatcher:
             self.kills += 1
 
 
-def _own_share(pid: int, resident: int) -> int:
-    """Return a process's share of the memory that it uses, or `resident` if it does not let that be read."""
+def own_share(pid: int, resident: int, fields: tuple[bytes, ...]) -> int:
+    """Return a process's share of these fields of its memory, or `resident` if it does not let that be read."""
     if _may_be_in_vfork(pid):
         return 0
-    share = _read_size(pid, "smaps_rollup", _PROPORTIONAL)
+    share = _read_size(pid, "smaps_rollup", fields)
     return resident if share is None else share
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import msgspec
 from msgspec.structs import asdict, replace
 
-from statemachine.client.jobspec import each_file, requirements, shipping
+from statemachine.client.jobspec import each_file, requirements, shipping, sweep as sweeps
 from statemachine.client.jobspec.job import Disk, Duration, Input, Job, Size
 from statemachine.client.jobspec.quantities import parse_duration, parse_size
 from statemachine.client.jobspec.text_files import read_items
@@ -28,6 +28,9 @@ _FOR_BATCH = (
     "completions",
     "each",
     "each_file",
+    "each_row",
+    "matrix",
+    "max_failures",
     "concurrency",
     "retries",
     "on_lost",
@@ -41,6 +44,8 @@ _FOR_BATCH = (
     "timezone",
     "overlap",
 )
+_COUNTING = "each_row", "matrix", "each_file", "each", "completions"
+"""The fields that decide a batch job's slots."""
 _FOR_SERVICES = "replicas", "ports", "health", "update"
 
 
@@ -75,14 +80,12 @@ def pack(job: Job, folder: Path = Path()) -> Packed:
         chunks[address := sha256(data).hexdigest()] = data
         return address
 
-    counted_by = [field for field in ("each_file", "each", "completions") if getattr(job, field) is not None]
-    if len(counted_by) > 1:
-        raise BadField(counted_by[0], f"a job takes `{counted_by[0]}` or `{counted_by[1]}`, not both")
+    counted_by = [field for field in _COUNTING if getattr(job, field) is not None]
+    if len(counted_by) > 1 and counted_by != ["each_row", "matrix"]:
+        raise BadField(counted_by[0], f"a job takes `{counted_by[0]}` or `{counted_by[-1]}`, not both")
     with _errors_in_field(counted_by[0] if counted_by else "completions"):
-        items = read_items(job.each) if isinstance(job.each, str | os.PathLike) else job.each
         matches = [] if job.each_file is None else each_file.find(job.each_file, folder)
-        items = items if job.each_file is None else [match.item for match in matches]
-        spec = _base_spec(job, len(items) if items is not None else 1 if job.completions is None else job.completions)
+        spec, items = _with_slots(job, matches)
         specs.check(spec, has_items=items is not None)
         spec = replace(
             spec, items=tuple(specs.ItemChunk(first, keep(data)) for first, data in _pack_items(items or ()))
@@ -96,6 +99,20 @@ def pack(job: Job, folder: Path = Path()) -> Packed:
             return Packed(spec, chunks, found)
         files, of_files = shipping.as_chunks(found)
     return Packed(replace(spec, files=files), chunks | of_files)
+
+
+def _with_slots(job: Job, matches: Sequence[each_file.Match]) -> tuple[JobSpec, Iterable[str] | None]:
+    """Return a job's spec with its number of slots, and the slots' items if it has any."""
+    if job.each_row is None and job.matrix is None:
+        items = read_items(job.each) if isinstance(job.each, str | os.PathLike) else job.each
+        items = items if job.each_file is None else [match.item for match in matches]
+        slots = len(items) if items is not None else 1 if job.completions is None else job.completions
+        return _base_spec(job, slots), items
+    spec = _base_spec(job, 0)
+    sweep = sweeps.read(job.each_row, job.matrix, spec.command)
+    sweeps.warn_of_mistakes(job.name, sweep, spec.command, job.env)
+    command = sweep.with_exact_names(spec.command)
+    return replace(spec, slots=sweep.slots, columns=sweep.columns, command=command), sweep.items()
 
 
 @contextlib.contextmanager
@@ -120,8 +137,10 @@ def _typed(job: Job) -> Job:
 
     if not isinstance(job, Job):
         raise Invalid(f"{job!r} is not a Job")
+    fields = asdict(job)
+    of_sweep = {field: fields.pop(field) for field in ("each_row", "matrix")}  # `sweep.py` checks these uncopied.
     try:
-        typed = msgspec.msgpack.decode(msgspec.msgpack.encode(asdict(job), enc_hook=plain), type=Job)
+        typed = replace(msgspec.msgpack.decode(msgspec.msgpack.encode(fields, enc_hook=plain), type=Job), **of_sweep)
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
         raise Invalid(f"the job is not valid: {str(error).replace('`$.', '`')}") from None
     for field in ("stop", "resources", "health", "update", "ports", "disks", "inputs", "sidecars"):
@@ -154,6 +173,7 @@ def _base_spec(job: Job, slots: int) -> JobSpec:
         slots=slots if job.replicas is None else job.replicas,
         concurrency=job.concurrency,
         retries=job.retries,
+        max_failures=job.max_failures,
         keep_runs=job.keep_runs,
         on_lost=job.on_lost,
         lost_after=specs.DEFAULT_LOST_AFTER if job.lost_after is None else _seconds("lost_after", job.lost_after),

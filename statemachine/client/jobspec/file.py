@@ -22,6 +22,7 @@ from statemachine.model.jobs.spec import BadField, attribute_to_field
 MAX_BYTES = 4 * 2**20
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,17}(\.0*)?")
 _DECIMAL = re.compile(r"[-+]?([0-9]{1,15}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_ARGUMENT = re.compile(r"(command|^args)\.[0-9]+$")
 _JOB = inspect.type_info(Job)
 _SYNONYMS = {
     **dict.fromkeys(("cmd", "run", "script"), "command"),
@@ -37,6 +38,9 @@ _SYNONYMS = {
     "parallelism": "concurrency",
     "concurrency_policy": "overlap",
     "items": "each",
+    "fail_fast": "max_failures",
+    **dict.fromkeys(("csv", "rows"), "each_row"),
+    **dict.fromkeys(("grid", "params", "parameters", "sweep"), "matrix"),
     "type": "kind",
     "published": "publish",
     "failure_action": "on_failure",
@@ -114,8 +118,9 @@ class _JobReader:
     def pack(self, folder: Path) -> Packed:
         fields = self._value(self._node, _JOB, "")
         fields["files"] = [folder / path for path in fields.get("files", ())]
-        if isinstance(fields.get("each"), str):
-            fields["each"] = (folder / fields["each"]).absolute()
+        for field in ("each", "each_row"):
+            if isinstance(fields.get(field), str):
+                fields[field] = (folder / fields[field]).absolute()
         try:
             with attribute_to_field("pip"):
                 fields["pip"] = requirements.relative_to(folder, fields.get("pip", ()))
@@ -142,8 +147,8 @@ class _JobReader:
                     return {key.text: self._part(key, value, inner, field, key.text) for key, value in node.pairs()}
                 case "list", inspect.CollectionType(item_type=inner):
                     return [self._part(item, item, inner, field, str(n)) for n, item in enumerate(node.children)]
-                case "mapping", inspect.StrType() if not node.children and "command." in field:
-                    return "{}"  # The placeholder for an item, where it has no quotes.
+                case "mapping", inspect.StrType() if _ARGUMENT.search(field) and (text := _placeholder(node)):
+                    return text
                 case "text", _ if (scalar := _scalar(node.text, option)) is not None:
                     return scalar
         wanted = " or ".join(dict.fromkeys(filter(None, map(_describe, options))))
@@ -172,6 +177,16 @@ class _JobReader:
         for name in (each.name for each in fields if each.required and each.name not in found):
             raise YamlError(node.line, f"{f'`{parent}`' if parent else 'a job'} needs `{name}`")
         return found
+
+
+def _placeholder(node: YamlNode) -> str | None:
+    """Return the `{}` or `{column}` that YAML has read as a mapping because it has no quotes, if the node is one."""
+    match node.children:
+        case []:
+            return "{}"
+        case [YamlNode(kind="text", is_plain=True) as key, YamlNode(is_plain=True, text="")]:
+            return f"{{{key.text}}}"
+    return None
 
 
 def _advice(name: str, fields: tuple[inspect.Field, ...], parent: str) -> str:

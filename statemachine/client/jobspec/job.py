@@ -11,8 +11,10 @@ from statemachine.kernel.public import public
 
 if TYPE_CHECKING:
     FilePath = str | os.PathLike[str]
+    Parameter = str | float | os.PathLike[str]
 else:
     FilePath = str
+    Parameter = Annotated[str, Meta(extra_json_schema={"as_typed": True})]
 
 Text = Annotated[str, Meta(extra_json_schema={"as_typed": True})]
 """A string that a job file keeps exactly as it was typed, even if it looks like a number."""
@@ -89,7 +91,7 @@ class Update(TypedDict, total=False):
 
 @public
 class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A batch job, with `completions` slots or one for each of `each` or `each_file`; or a service, with `replicas`."""
+    """A batch job, with `completions` slots or one for each item, file or row; or a service, with `replicas`."""
 
     name: str
     command: Command = ()
@@ -108,6 +110,15 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         Sequence[FilePath] | FilePath | None,
         Meta(description="Patterns of local files or folders. Each match is shipped to a slot of its own, as {}."),
     ] = None
+    each_row: Annotated[
+        Sequence[Mapping[str, Parameter]] | FilePath | None,
+        Meta(description="A CSV or TSV file, or rows. A value replaces {column} and is in RAFTCTL_PARAM_<COLUMN>."),
+    ] = None
+    matrix: Annotated[
+        Mapping[str, Sequence[Parameter]] | None,
+        Meta(description="Lists of values, by column. There is a slot for each combination, with each row."),
+    ] = None
+    max_failures: Annotated[int | None, Meta(description="Stop the job when this many slots have failed.")] = None
     concurrency: Annotated[int | None, Meta(description="The most slots at once: by default, the nodes' cores.")] = None
     retries: Annotated[int, Meta(description="Further attempts at a slot that has failed.")] = 0
     on_lost: Annotated[Literal["retry", "fail"], Meta(description="What becomes of a slot whose node is lost.")] = (

@@ -29,8 +29,30 @@ def read_items(source: Source) -> list[str]:
     return items
 
 
+def read_null_separated(source: Source) -> list[str]:
+    """Return the items of a file in which each ends with a NUL, as from `find -print0`. Empty ones are left out."""
+    name, data = read_bytes(source, MAX_BYTES)
+    if b"\0" not in data and b"\n" in data:
+        raise Invalid(f"{name} has lines, and no NUL character to separate its items.\nLeave out --null.")
+    items = []
+    for number, found in enumerate(re.finditer(rb"[^\0]+", data), 1):
+        if number > MAX_SLOTS:
+            raise TooLarge(f"{name} has more items than the limit of {MAX_SLOTS:,} slots in a job")
+        try:
+            items.append(found[0].decode())
+        except UnicodeDecodeError:
+            raise Invalid(f"{name}, item {number}: this is not UTF-8") from None
+    return items
+
+
 def read_text(source: Source, limit: int) -> tuple[str, str]:
     """Return a file's name, for use in messages, and its text. Raises `TooLarge` if it has over `limit` bytes."""
+    name, data = read_bytes(source, limit)
+    return name, decode(data, name)
+
+
+def read_bytes(source: Source, limit: int) -> tuple[str, bytes]:
+    """Return a file's name and its content, as `read_text` does before it decodes that."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else str(getattr(source, "name", "the file"))
     try:
         with open(source, "rb") if isinstance(source, str | os.PathLike) else contextlib.nullcontext(source) as file:
@@ -39,7 +61,7 @@ def read_text(source: Source, limit: int) -> tuple[str, str]:
         raise Invalid(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
     if len(data) > limit:
         raise TooLarge(f"{name} is over the limit of {limit // 2**20} MiB")
-    return name, decode(data, name)
+    return name, data
 
 
 def lines(text: str) -> list[str]:
@@ -59,7 +81,8 @@ def decode(data: bytes, name: str) -> str:
     if (position := text.find("\0")) >= 0:
         raise Invalid(
             f"{name}, line {_count_lines(text[:position])}: there is a NUL character.\n"
-            "Give lines of text, saved as UTF-8. UTF-16 is read only if it has a byte-order mark."
+            "Give lines of text, saved as UTF-8. UTF-16 is read only if it has a byte-order mark. "
+            "For items that end with a NUL, use `raftctl run --null`."
         )
     return text.rstrip(_DOS_END_MARK)
 

@@ -140,7 +140,7 @@ def begin_again(tx: Transaction, name: str, partial: PartialRerun | None, trigge
     """Begin the next iteration of a batch job that is not running. The caller must then call `dependencies.review`."""
     job = _require_idle(tx, name)
     spec, last = jobs.latest_spec(tx, job), jobs.current_spec(tx, job)
-    if partial and (spec.slots, spec.items, spec.mode) != (last.slots, last.items, last.mode):
+    if partial and any(getattr(spec, field) != getattr(last, field) for field in ("slots", "items", "columns", "mode")):
         raise Conflict(f"job {name} has been given other slots since it ran.\nRerun all of it instead.")
     _check_disks_and_secrets(tx, spec)
     finish(_check_confinement(tx, [spec.started_by(operator=trigger.is_operator)]))
@@ -257,6 +257,8 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
     for spec in new:
         if upgrades.is_done(view):
             specs.check_lengths(spec)
+        if spec.columns or spec.max_failures:
+            upgrades.require(view, "a sweep" if spec.columns else "`max_failures`")
         specs.check(spec, has_items=bool(spec.items))
         _check_disks_and_secrets(view, spec)
         _check_kind(view, spec)

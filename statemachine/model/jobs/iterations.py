@@ -293,7 +293,7 @@ def _measure(tx: Transaction, iteration: Iteration, page: list[Task], cursor: tu
     if cursor is None:
         spec = jobs.spec_of(tx, iteration.job, iteration.number)
         shown = JobSpec(spec.name, spec.command, spec.slots, spec.items, sidecars=spec.sidecars, outputs=spec.outputs)
-        jobs.replace_spec(tx, iteration.number, shown := replace(shown, mode=spec.mode))
+        jobs.replace_spec(tx, iteration.number, shown := replace(shown, mode=spec.mode, columns=spec.columns))
         has_tasks = any(tx.find(tasks.by_slot, iteration.job, iteration.number))
         iteration = iteration.with_unread(has_tasks and awaits_receipt(tx, iteration))
         iteration = replace(iteration, stage=Stage.RECENT, size=iteration.size + size_of([shown, iteration]))
@@ -341,6 +341,9 @@ def _carry_over(tx: Transaction, job: JobRecord, task: Task) -> JobRecord:
     job = with_result(tx, job, kept)
     if task.is_taken:
         save(tx, replace(iteration := jobs.iteration_of(tx, job), taken=iteration.taken + 1))
+    if task.state is TaskState.FAILED and upgrades.is_done(tx):
+        iteration = jobs.iteration_of(tx, job)
+        save(tx, replace(iteration, inherited_failures=iteration.inherited_failures + 1))
     if task.only_on:
         job = replace(job, slots=job.slots + 1, begun=max(job.begun, task.slot + 1))
     return job.counting(completed=1) if task.state is TaskState.SUCCEEDED else job.counting(failed=1)

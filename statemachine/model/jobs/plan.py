@@ -203,6 +203,7 @@ def _differences(old: JobSpec | None, new: JobSpec) -> list[Difference]:
 def _fields(spec: JobSpec) -> dict[str, object]:
     """Return a spec's values, keyed by their names in a job file. A secret appears only by its name."""
     schedule, memory, space, stored = spec.schedule, spec.needs.memory, spec.needs.disk_space, spec.stored_files
+    items = _digest(*(each.address for each in spec.items))
     of_slots = [f"{file.path}\0{_describe_file(file)}\0" for file in spec.files if file.slot is not None]
     return {
         "args" if spec.container and spec.container.keeps_entrypoint else "command": shlex.join(spec.command) or None,
@@ -210,7 +211,10 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         "mode": spec.mode,
         "kind": "service" if spec.service else "batch",
         "replicas" if spec.service else "completions": None if spec.items else spec.slots,
-        "each": f"{spec.slots} items, {_digest(*(each.address for each in spec.items))}" if spec.items else None,
+        "each": f"{spec.slots} items, {items}" if spec.items and not spec.columns else None,
+        "columns": ", ".join(column.name for column in spec.columns) or None,
+        "rows": f"{spec.slots} rows, {items}" if spec.columns else None,
+        "max_failures": spec.max_failures,
         "each_file": f"{len(of_slots)} files, {_digest(*of_slots)}" if of_slots else None,
         "concurrency": spec.concurrency,
         "retries": spec.retries,

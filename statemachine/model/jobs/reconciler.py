@@ -22,7 +22,7 @@ from itertools import islice, takewhile
 from msgspec.structs import replace
 
 from statemachine.kernel import App, AsyncLeadership, Transaction, View, costs
-from statemachine.kernel.errors import Denied
+from statemachine.kernel.errors import Denied, Invalid
 from statemachine.kernel.views import is_full
 from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster, upgrades
@@ -63,6 +63,8 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
 
     A repeated or late report is ignored.
     """
+    if not upgrades.is_done(tx) and any(seen != seen.without_usage() for seen in reports):
+        raise Invalid("release 0.1 cannot read a report of usage")
     touched: dict[str, None] = {}
     for seen in reports:
         task = tx.get(tasks.tasks, seen.task)
@@ -87,6 +89,14 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
         if name not in now and (job := jobs.resolve(tx, name)).rollout:
             jobs.save(tx, job.counting(dismissed=1))
     reconcile(tx, now)
+
+
+@costs.estimate(lambda _, call: 200 + 100 * len(call.reports))
+@app.command(name="report_with_usage", role="runner", quota=False)
+def report_with_usage(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
+    """Do as `report` does. Runners call this for reports with usage, which a manager of release 0.1 must not see."""
+    upgrades.require(tx, "a report of usage")
+    report(tx, node_id, reports)
 
 
 @app.command(name="mark_lost", quota=False)
@@ -202,13 +212,21 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
 
 
 def _is_done(view: View, job: JobRecord) -> bool:
-    if job.ended < job.slots or job.state.is_final or job.is_waiting or job.partial_rerun:
+    if job.state.is_final or job.is_waiting or job.partial_rerun:
         return False
+    if job.ended < job.slots:
+        return _has_too_many_failures(view, job)
     return jobs.current_spec(view, job).mode != "global" or (job.slots > 0 and not _have_nodes_changed(view, job))
 
 
+def _has_too_many_failures(view: View, job: JobRecord) -> bool:
+    """Return whether as many slots as the job's `max_failures` have failed in this iteration, after their retries."""
+    limit = jobs.current_spec(view, job).max_failures if job.failed else None
+    return limit is not None and job.failed - jobs.iteration_of(view, job).inherited_failures >= limit
+
+
 def _tasks_to_stop(view: View, job: JobRecord) -> list[Task]:
-    if (is_stopping := job.state is JobState.STOPPED or job.stops_recomputing) or job.outgoing:
+    if (is_stopping := job.is_cut_short or job.stops_recomputing) or job.outgoing:
         last = job.iteration - (not is_stopping)
         unstopped = (task for _, task in view.find(tasks.unstopped, job.name))
         return list(islice(takewhile(lambda task: task.iteration <= last, unstopped), TASKS_PER_STEP))
@@ -245,7 +263,7 @@ def _end_task(tx: Transaction, task: Task) -> None:
         job = iterations.with_result(tx, job, task)
         if task.state is TaskState.SUCCEEDED:
             job = job.counting(completed=1)
-        elif job.state is JobState.STOPPED and task.state is not TaskState.FAILED:
+        elif job.is_cut_short and task.state is not TaskState.FAILED:
             job = job.counting(stopped=1)
         else:
             job = job.counting(failed=1)
@@ -291,7 +309,7 @@ def _can_begin(view: View, job: JobRecord) -> bool:
     """Return whether the job may give more slots their first tasks now."""
     if job.state.is_final or job.is_waiting or job.outgoing or job.partial_rerun or is_full(view):
         return False
-    if iterations.must_await_reading(view, job):
+    if iterations.must_await_reading(view, job) or _has_too_many_failures(view, job):
         return False
     spec = jobs.current_spec(view, job)
     return _have_nodes_changed(view, job) if spec.mode == "global" else _tasks_wanted(view, job, spec) > 0

@@ -38,6 +38,11 @@ class JobState(enum.StrEnum):
         return self not in (JobState.PENDING, JobState.RUNNING)
 
 
+def is_cut_short(state: JobState, slots: int, finished: int) -> bool:
+    """Return whether a job was stopped, or has failed although only `finished` slots have succeeded or failed."""
+    return state is JobState.STOPPED or (state is JobState.FAILED and finished < slots)
+
+
 class PartialRerun(Record):
     """Selects the slots that a partial rerun runs again. The results of the other slots are kept."""
 
@@ -156,6 +161,11 @@ class JobRecord(Record):
         return self.rollout is None and self.ended + self.live - self.recomputing > self.slots
 
     @property
+    def is_cut_short(self) -> bool:
+        """Whether the job has ended before its slots have, as at its `max_failures`. Its tasks are then stopped."""
+        return is_cut_short(self.state, self.slots, self.completed + self.failed)
+
+    @property
     def may_place(self) -> bool:
         """Whether the job's state allows its queued tasks to be placed."""
         return not self.state.is_final or (self.recomputing > 0 and not self.stops_recomputing)
@@ -263,6 +273,8 @@ class Iteration(Record):
     """Whether a job that took its inputs from this iteration has succeeded."""
     failed_reads: int = 0
     """The number of tasks that were given back because they could not read this iteration's results."""
+    inherited_failures: int = 0
+    """The number of failed slots that a partial rerun has kept. They do not count towards `max_failures`."""
 
     @property
     def origin(self) -> int:
@@ -363,7 +375,11 @@ def spec_for_runner(view: View, job: str, iteration: int) -> JobSpec:
     A runner of release 0.1 would refuse a spec in which one of them is set.
     """
     return replace(
-        spec_of(view, job, iteration), keep_runs=DEFAULT_KEEP_RUNS, lost_after=DEFAULT_LOST_AFTER, operator_role=None
+        spec_of(view, job, iteration),
+        keep_runs=DEFAULT_KEEP_RUNS,
+        lost_after=DEFAULT_LOST_AFTER,
+        max_failures=None,
+        operator_role=None,
     )
 
 

@@ -7,7 +7,7 @@ checks a spec with `check` before it sends it, and the command that stores it ch
 import contextlib
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Literal
 
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel import Record, View, blobs
 from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.model import parameters
 from statemachine.model.containers.image_names import Reference
 from statemachine.model.names import check_name, in_variable, is_name
 from statemachine.model.resources import MAX_RESOURCES, Resources
@@ -275,6 +276,10 @@ class JobSpec(Record):
 
     stored_files: StoredFiles | None = None
     """The job's files, in place of `files`, if they are too large for the replicated state."""
+    columns: tuple[parameters.Column, ...] = ()
+    """The parameters of a sweep. If there are any, each item is a row of their values."""
+    max_failures: int | None = None
+    """The number of failed slots at which the job fails at once. Runners are not sent this field."""
 
     def written_by(self, *, operator: bool) -> "JobSpec":
         role: Literal["author"] | None = "author" if operator else None
@@ -312,8 +317,20 @@ class JobSpec(Record):
         return items[position].decode(errors="replace") if 0 <= position < len(items) else ""
 
     def arguments(self, item: str | None) -> list[str]:
-        """Return the command with `item` in place of each `{}`. An item is never split into several arguments."""
+        """Return the command with `item` in place of each `{}`, or with its values in place of each `{column}`.
+
+        A value is never split into several arguments.
+        """
+        if self.columns and item is not None:
+            row = parameters.by_name(self.columns, item)
+            return [parameters.substitute(argument, row.get) for argument in self.command]
         return [argument if item is None else argument.replace(PLACEHOLDER, item) for argument in self.command]
+
+    def item_variables(self, item: str | None) -> dict[str, str]:
+        """Return the environment variables that give a task its item."""
+        if item is None:
+            return {}
+        return parameters.variables(self.columns, item) if self.columns else {"RAFTCTL_ITEM": item}
 
 
 @contextlib.contextmanager
@@ -369,7 +386,13 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
         is_plain = not (has_items or spec.outputs or spec.after or spec.schedule or spec.timeout or spec.concurrency)
         is_plain = is_plain and (spec.lost_after, spec.keep_runs) == (DEFAULT_LOST_AFTER, DEFAULT_KEEP_RUNS)
         yield "kind", is_plain, "a service has a field that is only for batch jobs"
-    yield "command", not (has_items and puts_item_in_shell(spec.command)), ITEM_IN_SHELL
+    if spec.columns:
+        is_valid = len(spec.columns) <= parameters.MAX_COLUMNS and all(column.is_valid for column in spec.columns)
+        yield "each_row", is_valid and (has_items or not spec.slots), "the columns are not those of a sweep"
+    if has_items and (error := shell_code_error(spec.command, spec.columns)):
+        yield "command", False, error
+    is_in_range = spec.max_failures is None or (1 <= spec.max_failures <= MAX_SLOTS and not spec.service)
+    yield "max_failures", is_in_range, f"`max_failures` must be from 1 to {MAX_SLOTS:,}, and is only for batch jobs"
     yield "completions", spec.slots >= 0, "completions cannot be negative"
     yield "each", all(0 <= chunk.first_slot < MAX_SLOTS for chunk in spec.items), "the items are not those of slots"
     yield "concurrency", spec.concurrency is None or spec.concurrency >= 1, "concurrency must be at least 1"
@@ -546,9 +569,16 @@ def check_files(files: tuple[ShippedFile, ...], slots: int) -> None:
             raise Invalid(f"two shipped files would both be called {quoted(first[:-1].partition('/')[2], 200)}")
 
 
-def puts_item_in_shell(command: tuple[str, ...]) -> bool:
-    """Return whether the `{}` placeholder is in an argument that a shell would run as code."""
-    return any(PLACEHOLDER in script for script in _shell_scripts(command))
+def shell_code_error(command: tuple[str, ...], columns: Sequence[parameters.Column] = ()) -> str | None:
+    """Return an error message if `{}`, or in a sweep a `{column}`, is in an argument that a shell would run as code."""
+    scripts = _shell_scripts(command)
+    if not columns:
+        return ITEM_IN_SHELL if any(PLACEHOLDER in script for script in scripts) else None
+    variables = {column.name: column.variable for column in columns}
+    for name in filter(variables.__contains__, parameters.placeholders(scripts)):
+        advice = f'Write "${variables[name]}" there instead.'
+        return f"{{{name}}} in a shell string would run each value as shell code.\n{advice}"
+    return None
 
 
 def _shell_scripts(command: tuple[str, ...]) -> Iterator[str]:

@@ -79,6 +79,14 @@ class Report(Record):
     notes: tuple[str, ...] = ()
     health_status: HealthStatus | None = msgspec.field(name="vitals", default=None)
     ip: str | None = None
+    cpu_seconds: float | None = None
+    """The CPU time of an ended task's processes, if its supervisor has measured that."""
+    peak_memory: int | None = None
+    """The most bytes that an ended task's processes had resident together."""
+
+    def without_usage(self) -> "Report":
+        """Return the report as release 0.1 can read it."""
+        return replace(self, cpu_seconds=None, peak_memory=None)
 
 
 class Deletions(Record):
@@ -138,6 +146,8 @@ class Task(Record):
     """Why another node could not read the task's result files, if they are damaged or gone."""
     is_taken: bool = False
     """Whether later jobs have taken every one of the task's result files as an input."""
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
 
     @property
     def is_delayed(self) -> bool:
@@ -184,6 +194,10 @@ class Task(Record):
             started_at=started_at or (now if report.state is TaskState.RUNNING else None),
             ended_at=(_plausible(report.ended_at) or now) if report.state.is_final else None,
             notes=tuple(note[:MAX_TEXT] for note in report.notes[:_MAX_NOTES]),
+            cpu_seconds=report.cpu_seconds if report.state.is_final and 0 <= (report.cpu_seconds or 0) < 1e15 else None,
+            peak_memory=report.peak_memory
+            if report.state.is_final and 0 <= (report.peak_memory or 0) < 2**60
+            else None,
         )
 
     def may_become(self, state: TaskState) -> bool:

@@ -15,6 +15,7 @@ from statemachine.kernel import App, Steps, View
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import collect
+from statemachine.model import parameters
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs import edits, history, outages, records as jobs, schedules, tasks, why as jobs_why
 from statemachine.model.jobs.records import Cause, Iteration, JobRecord, JobState, Phase, Stage
@@ -115,9 +116,15 @@ class TaskInfo(msgspec.Struct, frozen=True):
     ip: str | None
     """The IP address of the task's container, if it has one."""
     item: str | None = None
-    """The slot's item. One of more than 1,024 characters is cut there, and ends with an ellipsis."""
+    """The slot's item, or its row as `lr=0.1 seed=2`. After 1,024 characters it is cut, and ends with an ellipsis."""
     started_at: datetime | None = None
     ended_at: datetime | None = None
+    cpu_seconds: float | None = None
+    """The CPU time of all of the task's processes. It and `peak_memory` are None until the task has ended."""
+    peak_memory: int | None = None
+    """The most bytes that the task's processes had resident together."""
+    params: dict[str, str] | None = None
+    """The values of a sweep's slot, by column. It is None for any other task, and if `item` is cut."""
 
 
 @public
@@ -321,10 +328,14 @@ def describe(view: View, task: Task) -> TaskInfo:
     node = task.node and nodes.name_of(view, task.node)
     healthy = task.is_serving if task.template and task.state is TaskState.RUNNING else None
     place = task.job, task.ran_in or task.iteration, task.slot, task.attempt
-    item = task.item if task.item is not None else jobs.spec_of(view, task.job, task.iteration).item(view, task.slot)
+    spec = jobs.spec_of(view, task.job, task.iteration)
+    item = task.item if task.item is not None else spec.item(view, task.slot)
+    if params := parameters.by_name(spec.columns, item) if spec.columns and item else None:
+        item = parameters.label(params)
     if item and len(item) > _LONGEST_ITEM:
-        item = f"{item[:_LONGEST_ITEM]}…"
+        item, params = f"{item[:_LONGEST_ITEM]}…", None
     info = TaskInfo(task.id, *place, node, task.state, task.exit_code, task.pid, task.reason, healthy, task.ip)
+    info = replace(info, cpu_seconds=task.cpu_seconds, peak_memory=task.peak_memory, params=params)
     return replace(info, item=item, started_at=_time(task.started_at), ended_at=_time(task.ended_at))
 
 

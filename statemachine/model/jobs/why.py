@@ -42,6 +42,9 @@ def outcome(job: JobRecord) -> Reason | None:
         return Reason("rolled_back", f"its last update was rolled back, because {job.rollout.rolled_back}")
     if earlier := job.passed_over_for:
         return Reason("dependency_failed", f"it never started, because it comes after {earlier}, which did not succeed")
+    if job.state is JobState.FAILED and job.is_cut_short:
+        counts = f"{job.failed} of {job.slots} slots failed"
+        return Reason("max_failures", f"{counts}, which reached its `max_failures`, so the others were stopped")
     if job.state is JobState.FAILED:
         return Reason("slots_failed", f"{job.failed} of {job.slots} slots failed")
     if job.state is JobState.STOPPED:
@@ -95,13 +98,13 @@ def never_fits(view: View, spec: JobSpec) -> Reason | None:
     return _all_refuse(code, heading, spec, ((node, mismatch(node, spec)) for node in candidates))
 
 
-def is_failure(last_attempt: tasks.TaskState, job: JobState) -> bool:
+def is_failure(last_attempt: tasks.TaskState, *, is_cut_short: bool) -> bool:
     """Return whether a slot whose last attempt ended in this state is reported as a failure.
 
     A slot that was stopped together with its job is not.
     """
     if last_attempt is tasks.TaskState.STOPPED:
-        return job is not JobState.STOPPED
+        return not is_cut_short
     return last_attempt is not tasks.TaskState.SUCCEEDED
 
 
@@ -141,7 +144,8 @@ def _batch_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
         waiting = (task for _, task in view.find(tasks.unstopped, job.name, job.iteration) if task.not_before)
         yield from (_back_off_reason(view, task) for task in islice(waiting, _EXAMPLES))
     ended = (task for _, task in view.find(tasks.by_ordinal, job.name, job.iteration))
-    for task in islice((task for task in ended if is_failure(task.state, job.state)), min(job.failed, _EXAMPLES)):
+    failures = (task for task in ended if is_failure(task.state, is_cut_short=job.is_cut_short))
+    for task in islice(failures, min(job.failed, _EXAMPLES)):
         yield Reason("slot_failed", f"slot {task.slot} {task.state}, at attempt {task.attempt}: {task.reason}")
     if view.get(jobs.jobs, job.name) != job:  # The rest is about the future, and this is an earlier iteration.
         return

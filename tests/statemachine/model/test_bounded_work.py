@@ -8,7 +8,7 @@ from statemachine.model.cluster import nodes
 from statemachine.model.containers import subnets
 from statemachine.model.disks import provisioning
 from statemachine.model.jobs import commands as job_commands, schedules, secrets
-from statemachine.model.jobs.spec import Container, PortSpec, Schedule, Service, puts_item_in_shell
+from statemachine.model.jobs.spec import Container, PortSpec, Schedule, Service, shell_code_error
 from statemachine.model.kv import expiry, sessions, store as kv
 from tests.statemachine.model.disk_world import batch
 from tests.statemachine.model.world import World, spec
@@ -104,7 +104,7 @@ def test_the_jobs_that_recur_have_a_limit(world, monkeypatch):
 @pytest.mark.timeout(20)
 @pytest.mark.parametrize("start", [("sh",) * 10**6, ("sh", f"-{'oc' * 10**6}!")], ids=["many shells", "long option"])
 def test_a_long_command_is_searched_for_shell_code_in_one_pass(start):
-    assert puts_item_in_shell((*start, "sh", "-c", "{}"))
+    assert shell_code_error((*start, "sh", "-c", "{}"))
 
 
 @pytest.mark.parametrize(

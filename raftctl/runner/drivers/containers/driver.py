@@ -261,8 +261,9 @@ def _command(request: PrepareRequest, launch: Launch, image: Image) -> list[str]
     entry = image.defaults.entrypoint or []
     if entry == [""]:  # This is how a Dockerfile removes the entry point of the image that it builds on.
         entry = []
-    if request.task.item is not None and specs.puts_item_in_shell((*entry, *request.spec.command)):
-        raise Invalid(specs.ITEM_IN_SHELL)
+    error = specs.shell_code_error((*entry, *request.spec.command), request.spec.columns)
+    if error and request.task.item is not None:
+        raise Invalid(error)
     if not (command := entry + (launch.command or image.defaults.cmd or [])):
         raise Invalid("its image has no entry point, so the job needs a command")
     return command

@@ -1,0 +1,129 @@
+"""Turns a job's `each_row` and `matrix` into columns and a row for each slot, and checks its command against them."""
+
+import math
+import os
+import re
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain, product
+from numbers import Number
+from typing import NamedTuple
+
+from statemachine.client.jobspec import columns, csv_table, text_files
+from statemachine.client.jobspec.columns import Mentions
+from statemachine.client.jobspec.csv_table import Table
+from statemachine.client.suggestions import intended
+from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.model import parameters
+from statemachine.model.jobs.spec import MAX_SLOTS, attribute_to_field
+from statemachine.model.parameters import Column
+from statemachine.model.texts import quoted
+
+_WORD = re.compile(r"[^\W\d][\w -]*")
+_NAMES_LISTED = 8
+
+
+class Sweep(NamedTuple):
+    """A sweep's columns, and the tables whose product gives its rows. The last table varies fastest."""
+
+    columns: tuple[Column, ...]
+    tables: list[Table]
+
+    @property
+    def slots(self) -> int:
+        return math.prod(len(table.rows) for table in self.tables)
+
+    def items(self) -> Iterator[str]:
+        """Yield each slot's row, in the form in which it is stored."""
+        for parts in product(*(table.rows for table in self.tables)):
+            yield parameters.encode_row(tuple(chain.from_iterable(parts)))
+
+    def with_exact_names(self, command: Sequence[str]) -> tuple[str, ...]:
+        """Return a command in which each placeholder is spelled as its column is."""
+        exact = {columns.key(column.name): f"{{{column.name}}}" for column in self.columns}
+        return tuple(parameters.substitute(word, lambda name: exact.get(columns.key(name))) for word in command)
+
+
+def read(each_row: object, matrix: object, command: Sequence[str]) -> Sweep:
+    """Check a job's `each_row` and `matrix`, of which one may be None. No combination is built yet."""
+    with attribute_to_field("each_row"):
+        tables = [] if each_row is None else [_table_of(each_row, Mentions(command))]
+        defined = columns.define([name for table in tables for name in table.names])
+    if matrix is not None:
+        with attribute_to_field("matrix"):
+            tables += _axes_of(matrix, len(tables[0].rows) if tables else 1)
+            defined = columns.define([name for table in tables for name in table.names])
+    sweep = Sweep(defined, tables)
+    sizes = (sum(map(len, chain.from_iterable(table.rows))) / max(1, len(table.rows)) for table in tables)
+    if sweep.slots * (sum(sizes) + 3 * len(defined)) > text_files.MAX_BYTES:
+        raise TooLarge(f"the values of all slots together are over the limit of {text_files.MAX_BYTES // 2**20} MiB")
+    return sweep
+
+
+def warn_of_mistakes(job: str, sweep: Sweep, command: Sequence[str], env: Mapping[str, str]) -> None:
+    """Issue a warning for each sign that a valid sweep is not what its author meant."""
+    for mistake in _mistakes(sweep, Mentions(command), env):
+        warnings.warn(f"job {job}: {mistake}.", stacklevel=1)
+
+
+def _mistakes(sweep: Sweep, mentions: Mentions, env: Mapping[str, str]) -> Iterator[str]:
+    if not sweep.slots:
+        yield "`each_row` has no rows, so the job has nothing to do"
+        return
+    by_key = {columns.key(column.name): column for column in sweep.columns}
+    unused = [column.name for column in sweep.columns if column.name not in mentions]
+    listed = ", ".join(column.name for column in sweep.columns[:_NAMES_LISTED]) + ", …" * (len(by_key) > _NAMES_LISTED)
+    for name in (name for name in mentions.placeholders if columns.key(name) not in by_key):
+        bare = name.strip()
+        meant = intended(columns.key(bare), by_key) if len(bare) <= parameters.MAX_NAME else None
+        if meant and (_WORD.fullmatch(bare) or by_key[meant].name in unused):
+            yield f"{{{name}}} is not a column, so it is left as it is. The nearest is {{{by_key[meant].name}}}"
+        elif unused and name.isidentifier() and name != "print":  # That one is a whole program in awk.
+            yield f"{{{name[:80]}}} is not a column, so it is left as it is. The columns are {listed}"
+    variables = [column.variable for column in sweep.columns]
+    for name in (name for name in mentions.variables if name not in variables and name not in env):
+        yield f"no column is in {name[:80]}. The variables are {', '.join(variables[:_NAMES_LISTED])}"
+    for variable, value in env.items():
+        for column in filter(None, (by_key.get(columns.key(name)) for name in parameters.placeholders([value]))):
+            yield f"{{{column.name}}} is replaced only in the command, and not in {variable}. Read {column.variable}"
+
+
+def _table_of(each_row: object, mentions: Mentions) -> Table:
+    if isinstance(each_row, Table):
+        return each_row
+    if isinstance(each_row, str | os.PathLike):
+        return csv_table.read(each_row, mentions)
+    if not isinstance(each_row, Sequence) or not all(isinstance(row, Mapping) and row for row in each_row):
+        raise Invalid("`each_row` takes the path of a CSV file, or a list of mappings from column to value")
+    if len(each_row) > MAX_SLOTS:
+        raise TooLarge(f"`each_row` has more rows than the limit of {MAX_SLOTS:,} slots in a job")
+    keys = list(each_row[0]) if each_row else []
+    for number, row in enumerate(each_row, 1):
+        if odd := row.keys() ^ each_row[0].keys():
+            raise Invalid(f"only one of rows 1 and {number} has the column {quoted(min(map(str, odd)))}")
+    return Table(list(map(_text, keys)), [[_text(row[name]) for name in keys] for row in each_row])
+
+
+def _axes_of(matrix: object, rows: int) -> list[Table]:
+    """Return a table of one column for each entry of a matrix, unless it would have too many combinations."""
+    if not isinstance(matrix, Mapping) or not matrix:
+        raise Invalid("`matrix` takes a mapping from each name to a list of its values")
+    slots = max(1, rows)
+    for name, values in matrix.items():
+        if isinstance(values, str | bytes | Mapping | set | frozenset) or not isinstance(values, Collection):
+            raise Invalid(f"{quoted(str(name))} in `matrix` takes a list of values")
+        if len(values) == 0:
+            raise Invalid(f"{quoted(str(name))} in `matrix` has no values")
+        if (slots := slots * len(values)) > MAX_SLOTS:
+            raise TooLarge(f"`matrix` makes at least {slots:,} slots, and the limit is {MAX_SLOTS:,} in a job")
+    return [Table([_text(name)], [(_text(value),) for value in values]) for name, values in matrix.items()]
+
+
+def _text(value: object) -> str:
+    """Return a name or a value as text. Python programs may also give numbers and paths."""
+    if not isinstance(value, str | Number | os.PathLike):
+        raise Invalid(f"a value is text, a number or a path, and not a {type(value).__name__}")
+    text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    if b"\0" in text.encode():
+        raise Invalid("a value cannot hold a NUL character")
+    return text
