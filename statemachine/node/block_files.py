@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from statemachine.kernel.errors import Invalid
+from statemachine.kernel.errors import Invalid, require_format
 from statemachine.model.files.manifest import MAX_BLOCK
 from statemachine.node import free_space
 from statemachine.protocol.encryption import HEADER_BYTES, Cipher, Key
@@ -23,9 +23,13 @@ from statemachine.replica.block_storage import Block
 from statemachine.runtime import files
 from statemachine.runtime.concurrency import off_loop
 
+FORMAT = 1
 _MAGIC = b"raftctl block"
-_PLAIN, _ENCRYPTED = _MAGIC + b"\x01\x00", _MAGIC + b"\x01\x01"
-"""The two headers: the magic, the format's version, and whether the content is encrypted."""
+_PLAIN, _ENCRYPTED = (_MAGIC + bytes([FORMAT, 255 - FORMAT, is_encrypted]) for is_encrypted in (0, 1))
+"""The two headers: the magic, the format's version, its complement, and whether the content is encrypted.
+
+The complement tells a later format, which is kept, from a damaged byte, for which the block is replaced.
+"""
 _TEMPORARY = "."
 _THREADS = 2
 """The most threads that the store uses at once. The log's writer takes its thread from the same pool."""
@@ -106,7 +110,9 @@ class DiskBlocks:
                 raise ValueError("the disk cannot read it") from None
             raise
         if header not in (_PLAIN, _ENCRYPTED):
-            raise ValueError("its header is not that of this release's blocks")
+            if header.startswith(_MAGIC) and sum(version := header[len(_MAGIC) : -1]) == 255:
+                require_format(self._folder / address, version[0], FORMAT)
+            raise ValueError("its header is not that of a block")
         return Block.checked(address, cipher.decrypt(address.encode(), content) if cipher else content)
 
     def _write(self, address: str, data: bytes) -> Block:

@@ -24,7 +24,10 @@ class BlockStorage(Protocol):
     """Blocks by address. Any method may raise `OSError`."""
 
     async def read(self, address: str) -> Block | None:
-        """Return a block, or None if it is not stored. Raises `ValueError` if it is damaged."""
+        """Return a block, or None if it is not stored.
+
+        Raises `ValueError` if it is damaged, and `StorageError` if a later release wrote it.
+        """
 
     async def write(self, address: str, data: bytes) -> Block:
         """Store a block, whole or not at all. Raises `ValueError` if the content does not have that address."""

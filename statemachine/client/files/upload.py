@@ -2,13 +2,14 @@
 
 The client announces the set, and sends its gateway the blocks that it lacks. The other managers copy them from the
 gateway meanwhile. Nothing is remembered on the client: an upload resumes because the gateway already has some blocks.
+A gateway that cannot store the set passes the upload on to another manager, which the client chooses.
 """
 
 import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -30,6 +31,9 @@ from statemachine.runtime.concurrency import off_loop, owning, running
 
 _RENEWAL_INTERVAL = sets.GRACE / SECOND / 4
 _HASHING_SLICE = 0.1
+_STORE_PROBLEMS = "file_store_full", "file_store_failed"
+
+T = TypeVar("T")
 
 
 @public
@@ -133,11 +137,29 @@ class _Upload:
     def __init__(self, caller: Caller, job: str, packed: PackedFiles, on_progress: OnProgress | None) -> None:
         self._caller, self._job, self._packed, self._on_progress = caller, job, packed, on_progress
         self._done = self._total = 0
+        self._manager: str | None = None
+        """The voter ID of the manager that receives the upload, if that is not the gateway."""
 
     async def run(self) -> None:
+        """Upload to the gateway or, if its store is full or has failed, to each other manager until one succeeds."""
+        try:
+            await self._send_until_accepted()
+        except Error as refusal:
+            if refusal.code not in _STORE_PROBLEMS:
+                raise
+            for manager in await self._caller.request(requests.ListOtherStores()):
+                self._manager = manager
+                try:
+                    return await self._send_until_accepted()
+                except Error as error:
+                    if error.code not in _STORE_PROBLEMS and not isinstance(error, Unavailable):
+                        raise
+            raise
+
+    async def _send_until_accepted(self) -> None:
         """Send what the gateway lacks until the set is accepted. That takes another round if the gateway changes."""
         files = self._packed.files
-        while not (state := await self._caller.request(requests.AwaitReplication(files.manifest))).is_accepted:
+        while not (state := await self._ask(requests.AwaitReplication(files.manifest))).is_accepted:
             if not state.needs_upload:
                 self._report("replicating", min(state.copied, files.size), files.size)
                 continue
@@ -149,11 +171,11 @@ class _Upload:
         missing = []
         for start in range(0, len(addresses), requests.MAX_ADDRESSES):
             some = addresses[start : start + requests.MAX_ADDRESSES]
-            missing += await self._caller.request(requests.FindMissingBlocks(some))
+            missing += await self._ask(requests.FindMissingBlocks(some))
         if not missing:
             return
         self._done, self._total = 0, sum(map(self._packed.size_of, missing))
-        await self._caller.request(requests.CheckRoom(self._total))
+        await self._ask(requests.CheckRoom(self._total))
         left = iter(missing)
         async with contextlib.AsyncExitStack() as stack:
             senders = [
@@ -169,10 +191,13 @@ class _Upload:
                 async with caller.shared(Throttle).turn(len(block) - offset) as allowed:
                     piece = block[offset : offset + allowed]
                     request = requests.WriteBlock(manifest, address, len(block), transfer, offset, piece)
-                    received = await caller.request(request)
+                    received = await self._ask(request)
                 self._done, offset = self._done + received - offset, received
                 if is_reported:
                     self._report("uploading", self._done, self._total)
+
+    async def _ask(self, request: requests.UploadRequest[T]) -> T:
+        return await self._caller.request(replace(request, manager=self._manager))
 
     async def _read(self, address: str) -> bytes:
         return self._packed.listings.get(address) or await off_loop(self._packed.read, address)

@@ -42,6 +42,12 @@ class PageRef(Record):
         return self.first_slot == SHARED or self.first_slot <= slot <= self.last_slot
 
 
+class _Versioned(msgspec.Struct):
+    """The field that every format of the manifest has."""
+
+    format: int
+
+
 class Manifest(Record):
     format: int
     pages: tuple[PageRef, ...]
@@ -74,10 +80,10 @@ def address_of(block: bytes) -> str:
 
 
 def decode_manifest(block: bytes) -> Manifest:
-    manifest = _decode(block, Manifest)
-    if manifest.format != FORMAT:
-        raise Invalid(f"the list of stored files has format {manifest.format}. Upgrade raftctl", code="bad_manifest")
-    return manifest
+    if (found := _decode(block, _Versioned).format) > FORMAT:
+        problem = f"the list of stored files has format {found}, and this release reads {FORMAT}. Upgrade raftctl."
+        raise Invalid(problem, code="format_too_new")
+    return _decode(block, Manifest)
 
 
 def decode_page(block: bytes) -> Page:

@@ -1,6 +1,6 @@
 """The requests with which clients upload stored files, nodes read them, and managers copy them from each other."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -9,30 +9,42 @@ from statemachine.protocol.rpc import Request
 
 MAX_ADDRESSES = 1024
 _InBlock = Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOCK)]
+T = TypeVar("T")
 
 
-class FindMissingBlocks(Request[list[str]], tag="FindMissingBlocks"):
-    """Returns those of the addresses whose blocks the manager lacks."""
+class UploadRequest(Request[T], tag="Request", kw_only=True):
+    """The base of the requests that make up an upload."""
 
     required_role = "operator"
+    manager: str | None = None
+    """The voter ID of the manager to which the gateway passes the request on. With None, the gateway answers."""
+
+
+class ListOtherStores(Request[list[str]], tag="ListOtherStores"):
+    """Returns the voter IDs of the other managers that answer the gateway, for an upload that it cannot store."""
+
+    required_role = "operator"
+
+
+class FindMissingBlocks(UploadRequest[list[str]], tag="FindMissingBlocks"):
+    """Returns those of the addresses whose blocks the manager lacks."""
+
     addresses: Annotated[list[Address], msgspec.Meta(max_length=MAX_ADDRESSES)]
 
 
-class CheckRoom(Request[None], tag="CheckRoom"):
+class CheckRoom(UploadRequest[None], tag="CheckRoom"):
     """Raises `TooLarge` unless the gateway's store has room for this many more bytes."""
 
-    required_role = "operator"
     size: int
 
 
-class WriteBlock(Request[int], tag="WriteBlock"):
+class WriteBlock(UploadRequest[int], tag="WriteBlock"):
     """Sends a piece of a block of an announced set, and returns how many bytes of the block the gateway now has.
 
     The gateway keeps the pieces in memory, under the ID `transfer`, and writes the block once it has `size` bytes.
     The client continues from the answer, which is 0 if its gateway has changed.
     """
 
-    required_role = "operator"
     manifest: Address
     address: Address
     size: _InBlock
@@ -51,10 +63,9 @@ class Replication(msgspec.Struct):
     """Whether the gateway lacks a block that no other manager can give it."""
 
 
-class AwaitReplication(Request[Replication], tag="AwaitReplication"):
+class AwaitReplication(UploadRequest[Replication], tag="AwaitReplication"):
     """Waits briefly for a majority to hold an announced set, and accepts the set once one does."""
 
-    required_role = "operator"
     manifest: Address
 
 
@@ -94,4 +105,13 @@ class GetCopyProgress(Request[CopyProgress], tag="GetCopyProgress"):
     manifest: Address
 
 
-AboutFiles = FindMissingBlocks | CheckRoom | WriteBlock | AwaitReplication | ReadBlock | ReadOwnBlock | GetCopyProgress
+AboutFiles = (
+    ListOtherStores
+    | FindMissingBlocks
+    | CheckRoom
+    | WriteBlock
+    | AwaitReplication
+    | ReadBlock
+    | ReadOwnBlock
+    | GetCopyProgress
+)

@@ -105,7 +105,7 @@ def _required_roles(app: CombinedApp, view: View, peer: Identity, request: r.Any
         case input_requests.ListResult(selection=wanted) | input_requests.ReadResult(selection=wanted):
             if not inputs.may_read(view, peer.name, wanted.consumer, wanted.entry, wanted.result, wanted.patterns):
                 return [None]
-        case file_requests.ReadOwnBlock() if peer.role == nodes.MANAGER:
+        case file_requests.ReadOwnBlock() | file_requests.UploadRequest() if peer.role == nodes.MANAGER:
             return []
     return [request.required_role]
 

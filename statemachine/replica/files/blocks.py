@@ -8,6 +8,9 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
 
 from statemachine.client.files.throttle import Throttle
 from statemachine.client.rpc.connection import Connection
@@ -110,7 +113,7 @@ class OwnBlocks:
 
 
 class _Source:
-    """Another manager, from which blocks are read over a link of their own, so that Raft's messages never wait."""
+    """Another manager, with which blocks are exchanged over a link of their own, so that Raft's messages never wait."""
 
     def __init__(self, peers: Peers, voter: str) -> None:
         self._peers, self._voter, self._throttle = peers, voter, Throttle()
@@ -118,14 +121,13 @@ class _Source:
         self._redial_at = 0.0
 
     async def read(self, address: str) -> bytes:
+        return await self._throttle.read(lambda *piece: self.ask(requests.ReadOwnBlock(address, *piece)), 0, MAX_BLOCK)
+
+    async def ask(self, request: Request[T]) -> T:
         channel = await self._channel()
-
-        async def read_piece(offset: int, size: int) -> bytes:
-            async with asyncio.timeout(_PIECE_TIMEOUT):
-                return await ask(channel, requests.ReadOwnBlock(address, offset, size))
-
         try:
-            return await self._throttle.read(read_piece, 0, MAX_BLOCK)
+            async with asyncio.timeout(_PIECE_TIMEOUT):
+                return await ask(channel, request)
         except TimeoutError:
             if channel is not self._peers.channel(self._voter):
                 channel.link.close("the manager does not answer")
@@ -163,13 +165,26 @@ class PeerBlocks:
                     return await ask(channel, request)
         return None
 
+    async def answering(self) -> list[str]:
+        """Return the voter IDs of the other managers that answer promptly."""
+        others = self._others()
+        answers = await asyncio.gather(*(self.ask(voter, requests.FindMissingBlocks([])) for voter in others))
+        return [voter for voter, answer in zip(others, answers, strict=True) if answer is not None]
+
+    async def pass_on(self, voter: str, request: requests.UploadRequest[Any]) -> object:
+        """Have another manager answer a part of a client's upload."""
+        if voter in self._others():
+            with contextlib.suppress(TimeoutError):
+                return await self._source(voter).ask(replace(request, manager=None))
+        raise Unavailable("the manager that was to store the upload does not answer")
+
     async def fetch(self, address: str) -> tuple[bytes | None, set[str]]:
         """Read a block from the first manager to say that it has it. The caller must check the content.
 
         Return the content, or None if no manager gave it, and the voter IDs of the managers that failed to answer.
         """
         silent: set[str] = set()
-        others = [node.voter for node in nodes.managers(self._store.view) if node.voter != self._me]
+        others = self._others()
         for voter in [voter for voter in self._sources if voter not in others]:
             if source := self._sources.pop(voter, None):
                 await source.connection.close()
@@ -186,12 +201,18 @@ class PeerBlocks:
                 if missing is None:
                     silent.add(voter)
                 elif not missing:
-                    if voter not in self._sources:
-                        self._sources[voter] = _Source(self._peers, voter)
                     try:
-                        return await self._sources[voter].read(address), silent
+                        return await self._source(voter).read(address), silent
                     except NotFound:
                         continue
                     except (Error, TimeoutError):
                         silent.add(voter)
         return None, silent
+
+    def _others(self) -> list[str]:
+        return [node.voter for node in nodes.managers(self._store.view) if node.voter != self._me]
+
+    def _source(self, voter: str) -> _Source:
+        if voter not in self._sources:
+            self._sources[voter] = _Source(self._peers, voter)
+        return self._sources[voter]

@@ -48,7 +48,11 @@ class FileHandlers:
 
     async def answer(self, request: requests.AboutFiles, runner: str | None = None) -> object:
         """Answer an authorized request. `runner` is the node's ID if the request was made with a runner's key."""
+        if isinstance(request, requests.UploadRequest) and request.manager:
+            return await self._others.pass_on(request.manager, request)
         match request:
+            case requests.ListOtherStores():
+                return await self._others.answering()
             case requests.FindMissingBlocks():
                 return await self._own.missing(request.addresses)
             case requests.CheckRoom():
@@ -119,7 +123,7 @@ class FileHandlers:
         known, voters = sets.find(self._store.view, address), tuple(self._engine.voters)
         if is_held() and (known.is_accepted or await self._router.call(sets.accept, address, voters)):
             return requests.Replication(True, known.size)
-        if address in walks and isinstance(error := walks[address].error, Invalid):
+        if address in walks and (error := walks[address].error):
             raise error
         if needs_upload():
             self.replicator.resume(address)  # The client may find that the block has come with another set since.

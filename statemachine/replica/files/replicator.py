@@ -245,15 +245,18 @@ class Replicator:
     async def _drop_listed(self, blocks: dict[str, int]) -> None:
         """Remove from `blocks` those that some set lists. Raises `Unavailable` if a listing turns out to be lost."""
         losses = self._own.losses
-        for address in [address for address, _ in self._store.view.items(sets.sets)]:
+        for address, known in list(self._store.view.items(sets.sets)):
             blocks.pop(address, None)
-            with contextlib.suppress(Invalid):  # No job can refer to a malformed set.
+            try:
                 root = await self._read_listing(address, address)
                 for page in manifest.decode_manifest(root.data).pages if root else ():
                     blocks.pop(page.address, None)
                     if listing := await self._read_listing(address, page.address):
                         for listed in manifest.decode_page(listing.data).parts_by_block():
                             blocks.pop(listed, None)
+            except Invalid as error:  # No job can refer to a malformed set, but a later release's may list any block.
+                if error.code == "format_too_new" and known.is_accepted:
+                    raise
         if losses != self._own.losses:
             raise Unavailable("a lost listing must be fetched again first")
 

@@ -104,7 +104,7 @@ def test_one_full_manager_is_reported_and_catches_up_once_it_has_room(cluster):
 
 @pytest.mark.parametrize("is_gateway_full", [True, False])
 def test_a_full_store_refuses_the_job_and_frees_what_was_uploaded(cluster, short_grace, is_gateway_full):
-    full = [cluster.leader()] if is_gateway_full else followers(cluster)
+    full = [cluster.leader(), followers(cluster)[0]] if is_gateway_full else followers(cluster)
     for node in full:
         node.disk.blocks.capacity = 100_000
 
@@ -113,6 +113,39 @@ def test_a_full_store_refuses_the_job_and_frees_what_was_uploaded(cluster, short
 
     assert any(node.name in str(refusal.value) for node in full)
     cluster.await_(lambda: not any(node.disk.blocks.blocks for node in cluster.managers()), 30)
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_full_gateway_passes_an_upload_on_to_a_manager_with_room(cluster, is_resumed):
+    gateway, others = cluster.leader(), followers(cluster)
+    gateway.disk.blocks.capacity = 0
+    if is_resumed:
+        others[0].disk.blocks.blocks |= {address: FILES.listings[address] for address in (ROOT, PAGE, BLOCK)}
+
+    cluster.complete(submit(cluster.caller(gateway), "job", FILES), 30)
+
+    assert all(map(has_copy, others)) and read(cluster, gateway) == CONTENTS
+
+
+def test_a_full_gateway_does_not_depend_on_a_frozen_manager(form):
+    cluster = form(5)
+    (gateway := cluster.leader()).disk.blocks.capacity = 0
+    min(followers(cluster), key=lambda node: node.name).loop.paused = True
+
+    cluster.complete(submit(cluster.caller(gateway), "job", FILES), 30)
+
+    assert len(holders(cluster)) == 3
+
+
+def test_a_later_releases_files_are_not_collected(form, monkeypatch):
+    store_everywhere(cluster := form(1))
+    crash(cluster, node := cluster.leader())
+    monkeypatch.setattr(manifest, "FORMAT", manifest.FORMAT - 1)
+    node.start()
+
+    cluster.await_(lambda: "Upgrade raftctl" in files_check(cluster))
+    cluster.world.run(20)
+    assert has_copy(node)
 
 
 def test_an_upload_continues_through_another_gateway(cluster):

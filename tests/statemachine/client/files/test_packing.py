@@ -19,6 +19,8 @@ from statemachine.model.files.manifest import MAX_BLOCK
 from statemachine.model.jobs.spec import FilePart, ShippedFile
 from statemachine.node.block_files import DiskBlocks
 from statemachine.protocol.encryption import Key
+from statemachine.replica.files.blocks import OwnBlocks
+from statemachine.runtime.concurrency import Signal
 from tests.errors import raises_code
 from tests.fuzzing import bad_msgpack
 
@@ -136,3 +138,19 @@ def test_blocks_follow_each_change_of_key_and_damage_is_noticed(tmp_path):
                 asyncio.run(blocks.read(address))
         path.write_bytes(stored)
         assert asyncio.run(blocks.read(address)).data == content
+
+
+def test_a_block_of_a_later_format_is_refused_and_kept_but_a_damaged_header_is_not_taken_for_one(tmp_path):
+    path = tmp_path / (address := manifest.address_of(b"content"))
+    own = OwnBlocks("n1", DiskBlocks(tmp_path, None), Signal())
+    asyncio.run(own.write(address, b"content"))
+    stored, at = path.read_bytes(), len(b"raftctl block")
+
+    path.write_bytes(stored[:at] + bytes([2, 255 - 2]) + b"anything")
+    for use in (lambda: asyncio.run(own.read(address)), DiskBlocks(tmp_path, Key(os.urandom(32), "one")).convert):
+        with raises_code("format_too_new"):
+            use()
+    assert path.exists()
+
+    path.write_bytes(stored[:at] + bytes([2]) + stored[at + 1 :])
+    assert (asyncio.run(own.read(address)), path.exists()) == (None, False)
