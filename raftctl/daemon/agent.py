@@ -2,6 +2,7 @@
 
 from raftctl.daemon.config import Options
 from raftctl.runner import inherited_tasks, orphans
+from raftctl.runner.devices.holders import NodeDevices
 from raftctl.runner.disks.manager import VolumeManager
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.disks.transfer import VolumeSender
@@ -48,6 +49,7 @@ class Agent:
         store: StateStore,
         spawner: Spawner,
         cgroups: Cgroups,
+        devices: NodeDevices,
     ) -> None:
         directory, node, listen_host = context.directory, context.node, context.endpoint.listen.host
         directory.tasks.mkdir(mode=0o700, exist_ok=True)
@@ -70,7 +72,7 @@ class Agent:
             "container": self._containers,
             "registry": RegistryDriver(caller, programs, self._statuses, listen_host, directory.containers),
         }
-        launcher = Launcher(caller, place, cgroups, self._mounts, space, drivers, programs.path, self.answer)
+        launcher = Launcher(caller, place, cgroups, self._mounts, space, drivers, programs.path, self.answer, devices)
         self.runner = Runner(directory.tasks, store, spawner, launcher, _retention(options))
         self._ingress = Ingress(caller, listen_host)
         self.checks = [
@@ -79,6 +81,7 @@ class Agent:
             self._ingress.check,
             self._containers.check,
             runtime.hosts.check,
+            *[devices.check] * devices.manages_gpus,
         ]
         """The health checks that the agent adds to the node's status."""
 

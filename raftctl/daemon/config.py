@@ -19,6 +19,9 @@ class Options(Document, frozen=True):
     labels: dict[str, str] | None = None
     cpu: float | None = None
     memory: int | None = None
+    gpus: int | tuple[str, ...] | Literal["auto"] | None = None
+    """How many GPUs to offer, or which. "auto" clears what was remembered."""
+    resources: dict[str, int] | None = None
     metrics: ListenAddress | None = None
     etcd: ListenUrl | Literal[""] | None = None
     keep_tasks: int | None = None

@@ -25,6 +25,8 @@ from raftctl.daemon.agent import Agent
 from raftctl.daemon.config import DaemonConfig, Options, Progress, Ready, Serving, Unreachable
 from raftctl.daemon.roles import RoleManager, RunnerRole
 from raftctl.runner import layout, orphans
+from raftctl.runner.devices.holders import NodeDevices
+from raftctl.runner.drivers.programs import Programs
 from raftctl.runner.launcher import own_user
 from raftctl.runner.linux.cgroups import Cgroups
 from raftctl.runner.spawner import Spawner
@@ -111,10 +113,19 @@ class Daemon:
         self._capacity = partial(capacity.offered, options, cgroups)
         description = NodeDescription(context.address, VERSION, self._capacity(), labels, user=own_user())
         claim = IdentityClaim(lambda: context.instance, self._accept)
-        self._heartbeat: Heartbeat = Heartbeat(
-            self._caller, description, self.roles.follow, self.roles.give_up_gateway, claim
+        wanted = None if options.gpus == "auto" else options.gpus
+        self._devices = NodeDevices(
+            Programs(options.release_dir), wanted, options.resources, lambda: not self._heartbeat.are_devices_refused
         )
-        self.agent = Agent(context, options, self._caller, store, spawner, cgroups)
+        self._heartbeat: Heartbeat = Heartbeat(
+            self._caller,
+            description,
+            self.roles.follow,
+            self.roles.give_up_gateway,
+            claim,
+            lambda: self._devices.offered,
+        )
+        self.agent = Agent(context, options, self._caller, store, spawner, cgroups, self._devices)
         self._etcd = front_end.EtcdFrontEnd(options.etcd or None, context, self.roles, self._caller)
         self.roles.local_checks += [*self.agent.checks, *([self._etcd.check] if options.etcd else [])]
         self._stopping, self._accepted = asyncio.Event(), Signal()
@@ -128,7 +139,11 @@ class Daemon:
         logger.info("starting", node=node.name, id=node.id, role=node.role, address=str(node.address), version=VERSION)
         try:
             await race(
-                self.roles.run(), self._run_agent(), self._etcd.run(), self._run_until_stopped(on_serving, report)
+                self.roles.run(),
+                self._devices.run(),
+                self._run_agent(),
+                self._etcd.run(),
+                self._run_until_stopped(on_serving, report),
             )
         except (Removed, Duplicate):
             await orphans.tear_down_node(self._context.directory)  # The cluster has given up this node's tasks.
@@ -167,7 +182,7 @@ class Daemon:
         await self.roles.await_serving()
         await on_serving()
         async with running(self._report_readiness(report)):
-            await race(self._heartbeat.run(), self._follow_capacity(), self._stopping.wait())
+            await race(self._run_heartbeat(), self._follow_capacity(), self._stopping.wait())
         logger.info("stopping")
         if not self._kill_tasks:
             await self.agent.leave_tasks_running()
@@ -175,6 +190,10 @@ class Daemon:
         if self._kill_tasks:
             await self.agent.end_tasks(is_shutdown=self._is_shutdown)
         await self.roles.prepare_shutdown()
+
+    async def _run_heartbeat(self) -> None:
+        await self._devices.await_search()
+        await self._heartbeat.run()
 
     async def _follow_capacity(self) -> None:
         """Keep the node's description up to date, because its cgroups' limits can be changed while it runs."""

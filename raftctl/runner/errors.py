@@ -5,6 +5,10 @@ import os
 from statemachine.runtime import files
 
 
+class GpuWithdrawn(Exception):
+    """A task that has not started was granted a GPU which its node has since stopped offering."""
+
+
 def cause_of(error: Exception) -> str:
     """Return an error's message for users: without an error number, and with the file's name if there is one."""
     if not isinstance(error, OSError) or not error.strerror:

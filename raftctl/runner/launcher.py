@@ -1,4 +1,4 @@
-"""Prepares a task before it starts, and cleans up after it: its files, variables, disks, cgroups and driver."""
+"""Prepares a task before it starts, and cleans up after it: its files, disks, devices, cgroups and driver."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from raftctl.runner import confinement, delivered_files, shipped_files
+from raftctl.runner.devices.holders import NodeDevices
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.drivers.process import Driver, PrepareRequest, read_job
+from raftctl.runner.drivers.programs import Programs
 from raftctl.runner.errors import cause_of, is_out_of_space
 from raftctl.runner.inputs import AnswerLocally, InputCopier
 from raftctl.runner.linux.cgroups import Cgroups, remove as remove_cgroups
@@ -26,6 +28,7 @@ from raftctl.runner.task_directory import Launch, LaunchService, LaunchStorage, 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Conflict, Denied, Invalid, Rejected
+from statemachine.model.devices import grant_of
 from statemachine.model.disks.leases import Lease
 from statemachine.model.jobs import records as jobs
 from statemachine.model.jobs.spec import JobSpec, Service
@@ -68,6 +71,7 @@ class Launcher:
         drivers: Mapping[str, Driver],
         program_path: str = "",
         own_results: AnswerLocally | None = None,
+        devices: NodeDevices | None = None,
     ) -> None:
         """`program_path` lists, as `PATH` does, the folders in which the drivers look for their programs.
 
@@ -78,7 +82,7 @@ class Launcher:
         self._cgroups, self._mount_manager, self._space = cgroups, mount_manager, space
         self._oom_kills, self._retrying = SharedOomKills(), asyncio.Lock()
         self._cache, self._holders = space.cache, delivered_files.Holders()
-        self._own_results = own_results
+        self._own_results, self._devices = own_results, devices or NodeDevices(Programs(), wanted=0)
 
     async def run(self) -> None:
         """Run the background work of the disks, the space monitor and the drivers.
@@ -92,6 +96,7 @@ class Launcher:
         """Take over the disks and driver resources of a task that an earlier daemon may have prepared."""
         if launch := directory.launch():
             self._mount_manager.adopt(launch)
+            self._devices.adopt(launch.task, launch.gpus, launch.counted)
             if launch.serving is None and delivered_files.is_recorded(directory):
                 self._holders.add(launch.task)
         for driver in self._drivers.values():
@@ -108,6 +113,8 @@ class Launcher:
         if spec.user and spec.driver == "process" and await self._is_confined(task):
             confinement.check_user(spec.user, user, [directory.path.parent, *self._program_folders])
             user = user and replace(user, no_new_privileges=True)
+        gpus = (await read_job(self._caller, grant_of, task.id)).gpus if spec.gpus else ()
+        await self._devices.acquire(task.id, gpus, spec.counted)
         if await self._try_to_prepare(task, spec, user, directory) is None:
             return
         async with self._retrying:  # Two tasks that each fit alone could otherwise keep failing together.
@@ -161,7 +168,9 @@ class Launcher:
         base = Launch(
             task=task.id,
             command=spec.arguments(task.item),
-            env=self._environment(task, spec) | _disk_variables(disks),
+            env=self._devices.with_variables(task.id, spec, self._environment(task, spec)) | _disk_variables(disks),
+            gpus=self._devices.gpus_of(task.id),
+            counted=spec.counted,
             timeout=spec.timeout,
             stop_signal=spec.stop_signal,
             stop_scope=spec.stop_scope,
@@ -207,6 +216,7 @@ class Launcher:
         if launch := directory.launch():
             remove_cgroups(launch.cgroups)
         self._mount_manager.detach(report.task)
+        self._devices.release(report.task)
         for driver in self._drivers.values():
             report = driver.clean_up(directory, report)
         return report

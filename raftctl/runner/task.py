@@ -20,7 +20,7 @@ from typing import Any
 from loguru import logger
 from msgspec.structs import replace
 
-from raftctl.runner.errors import is_out_of_space
+from raftctl.runner.errors import GpuWithdrawn, is_out_of_space
 from raftctl.runner.health.monitor import HealthMonitor
 from raftctl.runner.linux import processes, strays
 from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, OutOfSpace
@@ -108,6 +108,8 @@ class TaskRunner:
                 return unstarted
         except OutOfSpace as shortage:
             return Report(self._id, TaskState.LOST, reason=f"its node was out of disk space: {shortage}")
+        except GpuWithdrawn as withdrawn:
+            return Report(self._id, TaskState.LOST, reason=str(withdrawn))
         except client.UnknownSupervisor as unknown:
             why_lost = f"its supervisor could not be adopted: {unknown}"
             self._directory.disown()

@@ -22,6 +22,7 @@ import msgspec
 from raftctl.runner.linux import libc
 from raftctl.runner.supervisor import protocol
 from statemachine.kernel.errors import require_format
+from statemachine.model.devices import Counts, Gpu
 from statemachine.model.jobs.spec import HealthSpec
 from statemachine.runtime import files
 
@@ -136,6 +137,9 @@ class Launch(msgspec.Struct):
     storage: LaunchStorage | None = None
     unenforced: list[str] = []
     """The limits that the job states and that this node can't enforce."""
+    gpus: tuple[Gpu, ...] = ()
+    counted: Counts = ()
+    """The counted resources that the task holds until its processes are gone, as it does its GPUs."""
     outputs: list[str] = []
     ports: list[str] = []
     """The names of the environment variables that give the task its port numbers."""

@@ -7,7 +7,7 @@ from statemachine.kernel.app import CombinedApp, combine
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.kernel.versions import stored
-from statemachine.model import events
+from statemachine.model import devices, events
 from statemachine.model.apps import migrations, views as app_views
 from statemachine.model.cluster import (
     config,
@@ -83,6 +83,7 @@ APPS = (
     sessions.app,
     events.app,
     nodes.app,
+    devices.app,
     upgrades.app,
     config.app,
     heartbeats.app,

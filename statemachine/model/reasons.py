@@ -28,6 +28,8 @@ What the job waits for:
 - `concurrency_limit`: it runs as many tasks as its concurrency allows.
 - `retry_back_off`: a slot waits out the delay before its next attempt.
 - `no_node_available`: no node can take a task now.
+- `behind_other_job`: a waiting job has a higher priority, or has a node reserved for it.
+- `taking_turns`: a waiting job of the same priority shares the room that becomes free.
 - `no_suitable_node`: no node could ever take a task, as the nodes are configured.
 
 Its disks:

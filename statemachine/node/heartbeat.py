@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.kernel.errors import Error, Invalid, NotFound, Unavailable
-from statemachine.model.cluster.heartbeats import NodeDescription
+from statemachine.kernel.errors import Conflict, Error, Invalid, NotFound, Unavailable
+from statemachine.model.cluster.heartbeats import NodeDescription, report_devices
 from statemachine.model.cluster.instances import Instance
+from statemachine.model.devices import Devices
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.cluster import NodeAssignment, Request, T
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, race
 from statemachine.runtime.logs import logger
@@ -43,7 +45,8 @@ class IdentityClaim(NamedTuple):
 class Heartbeat:
     """Registers a node, renews its session, and follows the role and gateway that the cluster assigns to it.
 
-    `on_silence` is called when a request gets no answer, with the time at which that request was sent.
+    `on_silence` is called when a request gets no answer, with the time at which that request was sent. `devices`
+    returns the GPUs and counted resources that the node offers now.
     """
 
     def __init__(
@@ -53,12 +56,17 @@ class Heartbeat:
         on_node_assignment: Callable[[NodeAssignment], Awaitable[None]],
         on_silence: Callable[[float], None] = lambda _: None,
         claim: IdentityClaim | None = None,
+        devices: Callable[[], Devices] | None = None,
     ) -> None:
         self._caller = caller
         self.description = description
         """What the node says of itself. If this is changed, the node registers again after its next renewal."""
         self._on_node_assignment, self._on_silence = on_node_assignment, on_silence
         self._claim, self._is_accepted = claim, False
+        self._devices = devices
+        self._reported: Devices | None = None
+        self.are_devices_refused = False
+        """Whether the cluster cannot grant devices yet, because a manager runs release 0.1."""
         self._changed = Signal()
         self._failures = 0
         self.is_ready = False
@@ -97,9 +105,21 @@ class Heartbeat:
         if generation is not None:
             self._claim = None
 
+    async def _report_devices(self, timeout: float) -> None:
+        if self._devices is None or (offered := self._devices()) == self._reported:
+            return
+        try:
+            await self._retry(runner_command(report_devices, offered), timeout)
+        except (Invalid, Conflict):
+            self.are_devices_refused = True
+        else:
+            self._reported, self.are_devices_refused = offered, False
+
     async def _hold_session(self) -> None:
         """Register, and then renew the session until the cluster no longer has it."""
         await self._claim_identity(_REGISTRATION_TIMEOUT)
+        self._reported = None  # The state may have been restored from a backup since the last report.
+        await self._report_devices(_REGISTRATION_TIMEOUT)  # Before it is READY, or it could be granted former devices.
         answer = await self._retry(requests.Register(registered := self.description), _REGISTRATION_TIMEOUT)
         interval = min(answer.ttl / _RENEWALS_PER_TTL, _LONGEST_INTERVAL)
         if answer.error and answer.error != self.error:
@@ -116,6 +136,7 @@ class Heartbeat:
             timeout = sorted((*_RENEWAL_TIMEOUT_RANGE, interval))[1]
             self.is_ready = await self._retry(requests.Renew(), timeout)
             await self._claim_identity(timeout)
+            await self._report_devices(timeout)
             if self.is_ready and self.description != registered:
                 return
         logger.warning("this node must register again: its session has expired, or the cluster's node-ttl has changed")

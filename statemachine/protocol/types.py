@@ -43,6 +43,14 @@ class NodeInfo(msgspec.Struct, frozen=True):
     tasks: int
     reason: str | None
     """Why the node is not ready although its runner is up, or that the node is out of disk space."""
+    gpus: tuple[str, ...] = ()
+    """The indexes of the GPUs that the node offers."""
+    free_gpus: tuple[str, ...] = ()
+    gpu_problem: str | None = None
+    """Why the node offers fewer GPUs than it should."""
+    resources: dict[str, int] = {}
+    """The counted resources that the node offers."""
+    free_resources: dict[str, int] = {}
 
 
 @public

@@ -19,6 +19,7 @@ from statemachine.client.api.nodes import DRAIN_DEADLINE
 from statemachine.client.jobspec.text_files import decode
 from statemachine.client.rpc.connection import dialling_for
 from statemachine.model.cluster.nodes import check_labels
+from statemachine.model.devices import check_counts
 from statemachine.model.names import check_name
 from statemachine.protocol.handshake import OPERATOR
 from statemachine.protocol.join_code import JoinCode
@@ -36,6 +37,8 @@ _node_options = option_set(
     click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
     click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (all that it may use)."),
     click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (all that it may use)."),
+    click.option("--gpus", type=values.GPUS, help="How many GPUs to offer, or which, as in 0,2 (auto: all it finds)."),
+    click.option("--resource", "resources", type=values.AMOUNT, multiple=True, help="Offer N of a counted resource."),
     click.option("--keep-tasks", type=values.whole(0, 2**31), help="How many ended tasks' files to keep (10000)."),
     click.option(
         "--keep-tasks-for",
@@ -152,6 +155,8 @@ def _bring_up(invocation: Invocation, action: Any, *, foreground: bool, **option
             raise sm.Invalid(f"--{name.replace('_', '-')} takes the path of a file", code="bad_encryption_key")
         if options.get(name):
             options[name] = os.fsencode(os.path.abspath(options[name]))
+    check_counts(options["resources"])
+    options["resources"] = dict(options["resources"]) or None
     remembered = {name: options.pop(name) for name in Options.__struct_fields__ if name in options}
     config = DaemonConfig(
         action=action,

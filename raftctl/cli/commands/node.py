@@ -41,7 +41,18 @@ def list_nodes(invocation: Invocation) -> None:
     """List the nodes."""
     found = invocation.cluster.nodes.list()
     rows = [(n.name, n.id[:8], n.address, _role(n), n.state, n.gateway, n.tasks, n.version or None) for n in found]
-    invocation.show_table(found, _HEADERS, rows)
+    if any(free := [_free_devices(n) for n in found]):
+        invocation.show_table(found, (*_HEADERS, "FREE"), [(*row, each) for row, each in zip(rows, free, strict=True)])
+    else:
+        invocation.show_table(found, _HEADERS, rows)
+
+
+def _free_devices(node: sm.NodeInfo) -> str | None:
+    """Describe how many of a node's GPUs and counted resources are free, or return None if it has none."""
+    problem = f" ({node.gpu_problem})" if node.gpu_problem else ""
+    parts = [f"{len(node.free_gpus)}/{len(node.gpus)} GPUs{problem}"] if node.gpus or problem else []
+    parts += (f"{node.free_resources[name]}/{count} {name}" for name, count in node.resources.items())
+    return ", ".join(parts) or None
 
 
 @node.command()
@@ -61,6 +72,7 @@ def inspect(invocation: Invocation, node: str) -> None:
         "labels": _labels(found) or None,
         "cpu": f"{found.used_cpu:g} of {found.cpu:g} cores taken",
         "memory": f"{found.used_memory / 2**20:,.0f} of {found.memory / 2**20:,.0f} MiB taken",
+        **({"free": free} if (free := _free_devices(found)) else {}),
         "tasks": found.tasks,
     }
     invocation.show_table(found, (), fields.items())

@@ -24,6 +24,7 @@ from raftctl.cli.support.streaming import Copier
 from raftctl.cli.support.summary import Summary
 from statemachine.client.jobspec import csv_table, text_files
 from statemachine.client.jobspec.columns import Mentions
+from statemachine.model.devices import check_counts
 from statemachine.model.names import as_name
 from statemachine.runtime.concurrency import race
 
@@ -80,6 +81,11 @@ _START_POLL = 0.02
 @click.option("--memory", type=values.SIZE, help="The memory that each task needs, and is limited to.")
 @click.option("--disk-space", type=values.SIZE, help="The disk space that each task needs, and is limited to.")
 @click.option("--processes", type=values.whole(1), help="The most processes for each task.")
+@click.option("--gpus", type=values.whole(0), help="The GPUs that each task needs. They are in CUDA_VISIBLE_DEVICES.")
+@click.option(
+    "--resource", "custom", type=values.AMOUNT, multiple=True, help="A counted resource that each task needs."
+)
+@click.option("--priority", type=int, metavar="N", default=0, help="A higher one gets free room first (0).")
 @click.option("--user", metavar="USER", help="Run as this user, on nodes whose daemon is root.")
 @click.option("--node", type=names.NODE, help="Run only on this node.")
 @click.option("--constraint", "constraints", type=values.PAIR, multiple=True, help="Run only on nodes with this label.")
@@ -172,7 +178,9 @@ def run(
         program = PurePath(command[0] if command else options["image"]).name
         name = f"{as_name(program, 'job')}-{secrets.token_hex(3)}"
 
-    stated = {limit: options.pop(limit) for limit in ("cpu", "memory", "disk_space", "processes")}
+    stated = {limit: options.pop(limit) for limit in ("cpu", "memory", "disk_space", "processes", "gpus")}
+    check_counts(options["custom"])
+    stated["custom"] = dict(options.pop("custom")) or None
     options["resources"] = {limit: amount for limit, amount in stated.items() if amount is not None}
 
     async def submit_and_follow() -> int:

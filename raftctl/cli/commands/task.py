@@ -27,6 +27,7 @@ _HEADERS = (
     "TIME",
     "CPU",
     "MEMORY",
+    "GPUS",
     "ITEM",
     "REASON",
 )
@@ -66,7 +67,16 @@ def list_tasks(invocation: Invocation, job: str | None, iteration: int | None) -
 def _row(task: sm.TaskInfo) -> tuple[object, ...]:
     item = f"…{task.item[-_LONGEST_ITEM:]}" if task.item and len(task.item) > _LONGEST_ITEM else task.item
     where = task.id[:8], task.job, task.slot, task.attempt, task.node
-    return *where, task.state, task.exit_code, task.started_at, *_usage(task), item, task.reason
+    return (
+        *where,
+        task.state,
+        task.exit_code,
+        task.started_at,
+        *_usage(task),
+        ",".join(task.gpus) or None,
+        item,
+        task.reason,
+    )
 
 
 def _usage(task: sm.TaskInfo) -> tuple[str | None, ...]:

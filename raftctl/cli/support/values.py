@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,10 @@ import click
 from raftctl.daemon.apps import AppSource
 from statemachine import Invalid
 from statemachine.client.jobspec.quantities import parse_cores, parse_duration, parse_size
+from statemachine.model import devices
 from transports.address import Address, ListenAddress, ListenUrl
+
+_GPU = re.compile(r"(0|[1-9][0-9]{0,3})(:[0-9]{1,4})?|(GPU|MIG)-[A-Za-z0-9/-]{1,80}")
 
 
 def parse_pair(text: str) -> tuple[str, str]:
@@ -41,6 +45,32 @@ def parse_label_change(text: str) -> tuple[str, str | None]:
     if text.endswith("-") and "=" not in text:
         return parse_pair(f"{text[:-1]}=")[0], None
     return parse_pair(text)
+
+
+def parse_amount(text: str) -> tuple[str, int]:
+    """Parse the `NAME=N` of a counted resource."""
+    name, _, count = text.partition("=")
+    if not (count.isascii() and count.isdecimal()):
+        raise ValueError(f"{text!r} must have the form NAME=N, with a whole number")
+    try:
+        devices.check_counts(((name, int(count)),))
+    except Invalid as error:
+        raise ValueError(str(error)) from None
+    return name, int(count)
+
+
+def parse_gpus(text: str) -> int | tuple[str, ...] | str:
+    """Parse a node's GPUs: `auto`, a count, or a list of indexes or UUIDs. A single index needs a comma after it."""
+    if text == "auto":
+        return text
+    if text.isascii() and text.isdecimal() and int(text) <= devices.MAX_GPUS:
+        return int(text)
+    listed = tuple(each.strip() for each in text.removesuffix(",").split(","))
+    if text.isdecimal() or not all(map(_GPU.fullmatch, listed)) or len(listed) > devices.MAX_GPUS:
+        raise ValueError(f"{text!r} is not `auto`, a count of up to {devices.MAX_GPUS}, or a list such as 0,2")
+    if len(set(listed)) < len(listed):
+        raise ValueError("it names a GPU twice")
+    return listed
 
 
 def parse_timeout(text: str) -> float:
@@ -102,6 +132,8 @@ SIZE = _type("size", parse_size)
 CORES = _type("cores", parse_cores)
 PAIR = _type("key=value", parse_pair)
 AXIS = _type("key=a,b", parse_axis)
+AMOUNT = _type("name=n", parse_amount)
+GPUS = _type("n|list", parse_gpus)
 LABEL_CHANGE = _type("label", parse_label_change)
 ADDRESS = _type("host:port", Address.parse)
 PEERS = _type("a,b,c", parse_peers)

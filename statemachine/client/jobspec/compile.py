@@ -180,6 +180,9 @@ def _base_spec(job: Job, slots: int) -> JobSpec:
         timeout=None if job.timeout is None else _seconds("timeout", job.timeout),
         env=tuple(sorted(job.env.items())),
         needs=Resources(millicores, memory, disk_space),
+        gpus=job.resources.get("gpus", 0),
+        counted=tuple(sorted((name, count) for name, count in job.resources.get("custom", {}).items() if count)),
+        priority=job.priority,
         constraints=tuple(sorted(job.constraints.items())),
         limits=specs.Limits(millicores if "cpu" in job.resources else 0, memory, job.resources.get("processes", 0)),
         user=job.user,
@@ -246,9 +249,11 @@ def _service(job: Job) -> specs.Service:
     ports = sorted((name, port or {}) for name, port in job.ports.items())
     published = tuple((port["publish"], name) for name, port in ports if "publish" in port)
     default = specs.UpdateSpec()
+    # A new task may be unable to start until the old one has given up its disks or its devices.
+    is_exclusive = job.disks or job.resources.get("gpus") or any(job.resources.get("custom", {}).values())
     update = specs.UpdateSpec(
         job.update.get("parallelism", default.parallelism),
-        job.update.get("order", "stop-first" if job.disks else default.order),
+        job.update.get("order", "stop-first" if is_exclusive else default.order),
         _seconds("update.timeout", job.update.get("timeout", default.timeout)),
         job.update.get("on_failure", default.on_failure),
     )

@@ -29,6 +29,8 @@ class Resources(TypedDict, total=False):
     memory: Annotated[Size, Meta(description="Such as 256MiB or 2G.")]
     disk_space: Annotated[Size, Meta(description="Space for a task's working files and output, such as 10GiB.")]
     processes: Annotated[int, Meta(description="The most processes and threads.")]
+    gpus: Annotated[int, Meta(description="Whole GPUs, which a task finds in CUDA_VISIBLE_DEVICES.")]
+    custom: Annotated[Mapping[str, int], Meta(description="Amounts of what nodes offer with --resource NAME=N.")]
 
 
 @public
@@ -144,6 +146,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     user: Annotated[str | None, Meta(description="The user to run as. The node's daemon must be root.")] = None
     stop: Stop = {}
     resources: Annotated[Resources, Meta(description="What a task takes of its node, and is limited to.")] = {}
+    priority: Annotated[int, Meta(description="A higher one gets free room first. No task is pre-empted.")] = 0
     constraints: Annotated[Mapping[str, Text], Meta(description="Labels that a node must have; node is its name.")] = {}
     disks: Annotated[Sequence[Text | Disk], Meta(description="A task finds each in RAFTCTL_DISK_<NAME>.")] = ()
     after: Annotated[Sequence[str], Meta(description="It starts when these jobs have succeeded.")] = ()
@@ -170,6 +173,7 @@ class MapOptions(TypedDict, total=False):
     env: Mapping[str, str]
     secrets: Mapping[str, str]
     resources: Resources
+    priority: int
     constraints: Mapping[str, str]
     concurrency: int | None
     retries: int

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel import SECOND, App, Record, Transaction, costs
 from statemachine.kernel.commands import StoredAs
-from statemachine.model import events
+from statemachine.model import devices, events
 from statemachine.model.cluster import gateways, nodes, record as cluster, upgrades
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.jobs import losses
@@ -115,6 +115,19 @@ def report_driver_statuses(
             )
     if bounded != node.driver_statuses:
         nodes.save(tx, replace(node, driver_statuses=bounded))
+
+
+@costs.estimate(lambda _, call: 100 + 10 * len(call.offered.gpus))
+@app.command(name="report_devices", role="runner", quota=False)
+def report_devices(tx: Transaction, node_id: str, offered: devices.Devices) -> None:
+    """Store the GPUs and counted resources that a node offers. Its tasks keep the ones that they hold."""
+    devices.check(offered)
+    node = nodes.require(tx, node_id)
+    offered = replace(
+        offered, counted=tuple(sorted(offered.counted)), problem=offered.problem and offered.problem[:300]
+    )
+    if offered != node.offered:
+        nodes.save(tx, replace(node, offered=offered))
 
 
 @app.command(name="stop", quota=False)

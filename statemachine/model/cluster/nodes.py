@@ -12,8 +12,9 @@ from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Invalid, NotFound, TooLarge
 from statemachine.kernel.signatures import Signature
 from statemachine.kernel.tables import watchable
-from statemachine.model import events
+from statemachine.model import devices, events
 from statemachine.model.cluster import record as cluster
+from statemachine.model.devices import Counts, Devices, Gpu
 from statemachine.model.names import by_id_prefix
 from statemachine.model.resources import Resources
 from statemachine.model.texts import quoted
@@ -112,6 +113,10 @@ class Node(Record):
     used: Resources = Resources()
     tasks: int = 0
     driver_statuses: tuple[DriverStatus, ...] = msgspec.field(name="abilities", default=())
+    offered: Devices = Devices()
+    held_gpus: tuple[Gpu, ...] = ()
+    """The GPUs of the node's live tasks. The node may have stopped offering some of them."""
+    used_counted: Counts = ()
 
     def driver_status(self, driver: str) -> DriverStatus:
         """Return the status of one of the node's drivers, which is "starting" until the node has reported it."""
@@ -141,6 +146,14 @@ class Node(Record):
     @property
     def free(self) -> Resources:
         return self.capacity - self.used
+
+    @property
+    def free_counted(self) -> Counts:
+        return devices.minus(self.offered.counted, self.used_counted)
+
+    def free_gpus(self, wanted: int = 1) -> tuple[Gpu, ...]:
+        """Return the GPUs that could be granted to a task which needs `wanted` of them."""
+        return devices.available(self.offered.gpus, self.held_gpus, wanted)
 
     @property
     def is_gone(self) -> bool:
@@ -308,4 +321,5 @@ def _ready_millicores(node: Node | None) -> int:
 def _placement_inputs(node: Node) -> tuple[object, ...]:
     """Return the fields, other than free room, whose change may alter which tasks a node can take."""
     availability = node.state, node.leaving, node.cordoned, node.drain
-    return *availability, node.capacity, node.own_labels, node.relabelled, node.user, node.driver_statuses
+    labels = node.own_labels, node.relabelled
+    return *availability, *labels, node.capacity, node.offered, node.user, node.driver_statuses

@@ -31,7 +31,17 @@ app = App("raftctl.edits")
 
 MAX_AT_ONCE = 1000
 MAX_EXPIRED = 50_000
-_SETTINGS = "schedule", "concurrency", "keep_runs", "lost_after", "retries", "on_lost", "max_failures", "operator_role"
+_SETTINGS = (
+    "schedule",
+    "concurrency",
+    "keep_runs",
+    "lost_after",
+    "retries",
+    "on_lost",
+    "max_failures",
+    "operator_role",
+    "priority",
+)
 """The fields of a batch job's spec that do not affect what its tasks run."""
 
 Effect = Literal["new_iteration", "in_place", "next_run"]

@@ -141,7 +141,7 @@ def _deadline(view: View, node: Node, outage: Outage, job: JobRecord) -> int:
 def _is_limited_by_cores(view: View, job: JobRecord) -> bool:
     """Return whether a job's other slots could be held back by the number of cores of the ready nodes."""
     spec = jobs.current_spec(view, job)
-    return job.slots > 1 and spec.concurrency is None and spec.mode != "global" and not spec.disks
+    return job.slots > 1 and spec.concurrency is None and spec.mode != "global" and not (spec.disks or spec.gpus)
 
 
 def _format_duration(seconds: int) -> str:

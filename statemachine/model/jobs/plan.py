@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 
 from statemachine.kernel import App, Steps, View
 from statemachine.kernel.public import public
+from statemachine.model import devices
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue
@@ -20,9 +21,8 @@ from statemachine.model.jobs.edits import Edit, Effect
 from statemachine.model.jobs.records import JobState
 from statemachine.model.jobs.spec import Input, JobSpec, PythonSpec, Service, ShippedFile
 from statemachine.model.scheduling import unenforced
-from statemachine.model.scheduling.eligibility import demands, refusal
-from statemachine.model.scheduling.ready_gate import with_task
-from statemachine.model.scheduling.scheduler import load
+from statemachine.model.scheduling.eligibility import demands, refusal, with_task, without_task
+from statemachine.model.scheduling.scheduler import preference
 from statemachine.model.services import reconciler as services
 
 app = App("raftctl.previews")
@@ -77,8 +77,8 @@ class _Forecast:
 
     def __init__(self, view: View, room: dict[str, Node]) -> None:
         self._view, self._nodes = view, room
-        self._heaps: dict[object, list[tuple[float, str]]] = {}
-        """For each set of demands, a heap of the nodes that had room when last examined, by their load then."""
+        self._heaps: dict[object, list[tuple[tuple[bool, float], str]]] = {}
+        """For each set of demands, a heap of the nodes that had room when last examined, by their `preference` then."""
 
     def forecast(self, spec: JobSpec, budget: int) -> Steps[dict[str, int]]:
         """Return how many of the job's first tasks each node would take, for at most `budget` tasks.
@@ -88,7 +88,7 @@ class _Forecast:
         is_global, home = spec.mode == "global", disk_queue.home_of(self._view, spec.disk_names)
         if (key := (demands(spec), home)) not in self._heaps:
             suitable = (node for node in self._nodes.values() if home in (None, node.id) and self._fits(node, spec))
-            self._heaps[key] = sorted((load(node), node.id) for node in suitable)
+            self._heaps[key] = sorted((preference(node, spec), node.id) for node in suitable)
             yield
         is_waiting = bool(spec.after or spec.schedule)
         room = dict(self._nodes) if is_waiting else self._nodes
@@ -96,14 +96,14 @@ class _Forecast:
         counts: Counter[str] = Counter()
         left = min(len(heap) if is_global else spec.slots, jobs.concurrency(self._view, spec), budget)
         while heap and left > 0:
-            seen_load, node_id = heapq.heappop(heap)
+            seen, node_id = heapq.heappop(heap)
             if self._fits(node := room[node_id], spec):
-                if is_least_loaded := load(node) == seen_load:  # Otherwise another job has been given room on it.
+                if is_best := preference(node, spec) == seen:  # Otherwise another job has been given room on it.
                     node = room[node_id] = with_task(node, spec)
                     counts[node.name] += 1
                     left -= 1
-                if not (is_global and is_least_loaded):
-                    heapq.heappush(heap, (load(node), node_id))
+                if not (is_global and is_best):
+                    heapq.heappush(heap, (preference(node, spec), node_id))
             yield
         return dict(sorted(counts.items()))
 
@@ -186,7 +186,8 @@ def _room_without(view: View, names: set[str]) -> Steps[dict[str, Node]]:
     room = dict(view.items(nodes.nodes))
     for _, task in view.find(tasks.live_by_node):
         if task.job in names and (node := room.get(task.node or "")):
-            room[node.id] = replace(node, used=node.used - jobs.spec_of(view, task.job, task.iteration).needs)
+            spec = jobs.spec_of(view, task.job, task.iteration)
+            room[node.id] = without_task(node, spec, devices.granted_to(view, task.id))
         yield
     return room
 
@@ -237,6 +238,9 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         "resources.memory": why.format_size(memory) if memory else None,
         "resources.disk_space": why.format_size(space) if space else None,
         "resources.processes": spec.limits.processes or None,
+        "resources.gpus": spec.gpus or None,
+        **{f"resources.custom.{name}": count for name, count in spec.counted},
+        "priority": spec.priority,
         **{f"constraints.{key}": value for key, value in spec.constraints},
         **{f"disks.{disk.name}": disk.path or "used" for disk in spec.disks},
         "inputs": ", ".join(map(_describe_input, spec.inputs)) or None,

@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from statemachine.kernel import App, AsyncLeadership, Transaction, View, costs
 from statemachine.kernel.errors import Denied, Invalid
 from statemachine.kernel.views import is_full
-from statemachine.model import events
+from statemachine.model import devices, events
 from statemachine.model.cluster import nodes, record as cluster, upgrades
 from statemachine.model.disks import leases
 from statemachine.model.inputs.recomputations import recomputations
@@ -34,7 +34,7 @@ from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Report, Task, TaskState
 from statemachine.model.names import new_id
 from statemachine.model.scheduling import confinement
-from statemachine.model.scheduling.eligibility import is_eligible, mismatch
+from statemachine.model.scheduling.eligibility import is_eligible, mismatch, without_task
 from statemachine.model.services import reconciler as services
 
 app = App("raftctl.reconciler")
@@ -171,7 +171,7 @@ def has_work(view: View, job: JobRecord) -> bool:
         iterations.can_archive(job)
         or (job.has_overshot and not job.warned)
         or bool(_tasks_to_stop(view, job))
-        or _can_begin(view, job)
+        or can_begin(view, job)
         or _is_done(view, job)
     )
 
@@ -196,7 +196,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     if job.oldest_iteration > job.iteration:
         jobs.delete(tx, job.name)
         return job
-    if _can_begin(tx, job):
+    if can_begin(tx, job):
         spec = confinement.spec_to_place(tx, job)
         job = _match_slots_to_nodes(tx, job, spec) if spec.mode == "global" else _begin_in_order(tx, job, spec)
     if not _is_done(tx, job):
@@ -240,7 +240,7 @@ def _end_task(tx: Transaction, task: Task) -> None:
     assert task.node is not None
     job, spec = jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
     node = nodes.require(tx, task.node)
-    nodes.save(tx, replace(node, used=node.used - spec.needs, tasks=max(0, node.tasks - 1)))
+    nodes.save(tx, without_task(node, spec, devices.granted_to(tx, task.id)))
     if spec.disks:
         leases.begin_release(tx, task.id)
     losses.request_review(tx, node.id)
@@ -305,7 +305,7 @@ def _retry(tx: Transaction, job: JobRecord, spec: JobSpec, task: Task, deaths: i
     return job.counting(queued=1, delayed=retry.is_delayed)
 
 
-def _can_begin(view: View, job: JobRecord) -> bool:
+def can_begin(view: View, job: JobRecord) -> bool:
     """Return whether the job may give more slots their first tasks now."""
     if job.state.is_final or job.is_waiting or job.outgoing or job.partial_rerun or is_full(view):
         return False

@@ -1,7 +1,7 @@
 """The stored records of a job: its progress, its owner, and the spec and the record of each of its iterations."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import takewhile
 from typing import Literal
@@ -311,6 +311,12 @@ class Owner(Record):
     """Whether the job came from `apply`, which must not run it again after retention has removed it."""
 
 
+class Turn(Record):
+    """When a job last had a task placed, as a number that is larger for a later placement."""
+
+    number: int
+
+
 class JobCounts(Record):
     """Totals over all jobs, which `save` and `delete` keep up to date."""
 
@@ -331,6 +337,8 @@ specs = app.table("specs", JobSpec, key=tuple[str, int])
 """The spec of each iteration. The row after a batch job's current one holds an edit that waits for the next run."""
 specs_by_file_set = specs.index("file_set", lambda spec: spec.stored_files.manifest if spec.stored_files else None)
 owners = app.table("owners", Owner)
+turns = app.table("turns", Turn)
+"""The last turn of each job that has had one. The row with an empty key has the latest of all."""
 _job_counts = app.table("tally", JobCounts)
 
 iterations = app.table("iterations", Iteration, key=tuple[str, int])
@@ -380,6 +388,7 @@ def spec_for_runner(view: View, job: str, iteration: int) -> JobSpec:
         lost_after=DEFAULT_LOST_AFTER,
         max_failures=None,
         operator_role=None,
+        priority=0,
     )
 
 
@@ -460,7 +469,7 @@ def concurrency(view: View, spec: JobSpec) -> int:
         return 1
     if spec.concurrency is not None:
         return spec.concurrency
-    if spec.mode == "global" or spec.service:
+    if spec.mode == "global" or spec.service or spec.gpus:
         return 2**31
     return max(1, cluster.get(view).ready_millicores // 1000) + losses.tasks_away(view, spec.name)
 
@@ -486,6 +495,16 @@ def save(tx: Transaction, job: JobRecord) -> JobRecord:
 
 def delete(tx: Transaction, name: str) -> None:
     _recount(tx, tx.delete(jobs, name), None)
+    tx.delete(turns, name)
+
+
+def record_turns(tx: Transaction, names: Collection[str]) -> None:
+    """Record that these jobs have had tasks placed, in this order."""
+    if names and upgrades.is_done(tx):
+        last = tx.get(turns, "") or Turn(0)
+        for name in names:
+            tx.put(turns, name, last := Turn(last.number + 1))
+        tx.put(turns, "", last)
 
 
 def _record_times(tx: Transaction, job: JobRecord) -> None:

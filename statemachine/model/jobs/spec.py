@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel import Record, View, blobs
 from statemachine.kernel.errors import Invalid, TooLarge
-from statemachine.model import parameters
+from statemachine.model import devices, parameters
 from statemachine.model.containers.image_names import Reference
 from statemachine.model.names import check_name, in_variable, is_name
 from statemachine.model.resources import MAX_RESOURCES, Resources
@@ -37,6 +37,7 @@ MAX_ARGUMENTS = 50_000
 MAX_CHUNKS = 20_000
 MAX_REQUIREMENTS_BYTES = 512 * 2**10
 MAX_GRACE = 3600
+MAX_PRIORITY = 1_000_000
 DEFAULT_KEEP_RUNS, MAX_KEEP_RUNS = 10, 1000
 DEFAULT_LOST_AFTER = 300.0
 MAX_LOST_AFTER = 30 * 86400
@@ -276,6 +277,11 @@ class JobSpec(Record):
 
     stored_files: StoredFiles | None = None
     """The job's files, in place of `files`, if they are too large for the replicated state."""
+    gpus: int = 0
+    counted: devices.Counts = ()
+    """The amounts of counted resources that each task needs. A job file calls them `resources.custom`."""
+    priority: int = 0
+    """Jobs with a higher priority get free room first. Runners are not sent this field."""
     columns: tuple[parameters.Column, ...] = ()
     """The parameters of a sweep. If there are any, each item is a row of their values."""
     max_failures: int | None = None
@@ -410,6 +416,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
         yield f"env.{name}", "\0" not in value, "a variable cannot hold a NUL character"
     yield "mode", spec.mode != "global" or (spec.slots == 1 and not has_items), "a global job's slots are its nodes"
     yield from _input_rules(spec)
+    yield from _scheduling_rules(spec)
     for field in ("after", "constraints", "outputs", "secrets"):
         yield field, len(getattr(spec, field)) <= MAX_LISTED, f"a job may list {MAX_LISTED} entries in `{field}`"
     for number, pattern in enumerate(spec.outputs):
@@ -434,6 +441,17 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
         is_first = all(sidecar.name != earlier.name for earlier in spec.sidecars[:number])
         yield f"sidecars.{number}.name", is_first, f"two sidecars are called {sidecar.name}"
         yield from _command_rules(f"sidecars.{number}.command", sidecar.command)
+
+
+def _scheduling_rules(spec: JobSpec) -> Iterator[tuple[str, object, str]]:
+    """Yield the rules for a job's priority, GPUs and counted resources, in the form that `_rules` uses."""
+    yield "priority", abs(spec.priority) <= MAX_PRIORITY, f"a priority is from -{MAX_PRIORITY:,} to {MAX_PRIORITY:,}"
+    yield "resources.gpus", 0 <= spec.gpus <= devices.MAX_GPUS, f"a task may have from 0 to {devices.MAX_GPUS} GPUs"
+    with attribute_to_field("resources.custom"):
+        devices.check_counts(spec.counted)
+    for field, variables in (("env", spec.env), ("secrets", spec.secrets)) if spec.gpus else ():
+        for name in (name for name, _ in variables if name in devices.GPU_VARIABLES):
+            yield f"{field}.{name}", False, f"a job that asks for GPUs cannot set {name}: its node chooses the devices"
 
 
 def _service_rules(service: Service, replicas: int) -> Iterator[tuple[str, object, str]]:

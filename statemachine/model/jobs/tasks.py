@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from statemachine.kernel import SECOND, App, Record, Transaction, View
 from statemachine.kernel.public import public
 from statemachine.kernel.tables import watchable
+from statemachine.model import devices
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.inputs.recomputations import recomputations
 from statemachine.model.jobs import losses
@@ -242,6 +243,7 @@ def delete(tx: Transaction, to_delete: Iterable[Task]) -> None:
         tx.delete(tasks, task.id)
         tx.delete(losses.deaths, task.id)
         tx.delete(recomputations, task.id)
+        tx.delete(devices.grants, task.id)
         if task.node and tx.get(nodes.nodes, task.node):
             node_ids[task.node] = None
     for node_id in node_ids:

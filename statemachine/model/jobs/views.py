@@ -15,7 +15,7 @@ from statemachine.kernel import App, Steps, View
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import collect
-from statemachine.model import parameters
+from statemachine.model import devices, parameters
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs import edits, history, outages, records as jobs, schedules, tasks, why as jobs_why
 from statemachine.model.jobs.records import Cause, Iteration, JobRecord, JobState, Phase, Stage
@@ -125,6 +125,8 @@ class TaskInfo(msgspec.Struct, frozen=True):
     """The most bytes that the task's processes had resident together."""
     params: dict[str, str] | None = None
     """The values of a sweep's slot, by column. It is None for any other task, and if `item` is cut."""
+    gpus: tuple[str, ...] = ()
+    """The GPUs that the task was granted, by their indexes on its node."""
 
 
 @public
@@ -336,7 +338,8 @@ def describe(view: View, task: Task) -> TaskInfo:
         item, params = f"{item[:_LONGEST_ITEM]}…", None
     info = TaskInfo(task.id, *place, node, task.state, task.exit_code, task.pid, task.reason, healthy, task.ip)
     info = replace(info, cpu_seconds=task.cpu_seconds, peak_memory=task.peak_memory, params=params)
-    return replace(info, item=item, started_at=_time(task.started_at), ended_at=_time(task.ended_at))
+    gpus = tuple(gpu.name for gpu in devices.granted_to(view, task.id))
+    return replace(info, gpus=gpus, item=item, started_at=_time(task.started_at), ended_at=_time(task.ended_at))
 
 
 class TaskHistory(msgspec.Struct, frozen=True):

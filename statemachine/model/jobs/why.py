@@ -6,6 +6,7 @@ from itertools import islice
 
 from statemachine.kernel import SECOND, View
 from statemachine.kernel.views import is_full
+from statemachine.model import devices
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue
@@ -13,7 +14,7 @@ from statemachine.model.jobs import dependencies, iterations, outages, records a
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.reasons import Reason
-from statemachine.model.scheduling import confinement, python_versions
+from statemachine.model.scheduling import confinement, python_versions, rivals
 from statemachine.model.scheduling.eligibility import Refusal, demands, mismatch, refusal
 from statemachine.model.scheduling.ready_gate import allowance
 from statemachine.model.services import reconciler as services
@@ -28,6 +29,7 @@ def all_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
     yield from filter(None, [outcome(job)])
     yield from outages.reasons(view, job)
     yield from obstacles(view, job)
+    yield from filter(None, [rivals.reason(view, job)])
     if job.rollout is None:
         yield from _batch_reasons(view, job)
     elif not job.state.is_final:
@@ -261,12 +263,32 @@ def _describe_refusal(node: Node, spec: JobSpec, cause: Refusal) -> tuple[str, s
             return "lack", f"Python {python_versions.wanted_by(spec)}"
         case Refusal.NO_DISK_SPACE:
             return "lack", f"{format_size(spec.needs.disk_space)} of free disk space"
+        case Refusal.NO_GPU_TOOLKIT:
+            return "lack", "the NVIDIA Container Toolkit, which gives a container its GPUs"
+        case Refusal.TOO_SMALL | Refusal.NO_ROOM if lacking := _lacking_devices(node, spec, cause):
+            return "lack", lacking
         case Refusal.TOO_SMALL | Refusal.NO_ROOM:
             room = node.capacity if cause is Refusal.TOO_SMALL else node.free
             cores = f"{spec.needs.millicores / 1000:g} core{'s' * (spec.needs.millicores != 1000)}"
             wanted = format_size(spec.needs.memory) if spec.needs.memory > room.memory else cores
             return "lack", wanted if cause is Refusal.TOO_SMALL else f"{wanted} that other tasks have taken"
     return "be", str(cause)
+
+
+def _lacking_devices(node: Node, spec: JobSpec, cause: Refusal) -> str | None:
+    """Describe the GPUs or the counted resource that a node has too little of, with what it has, or return None."""
+    is_full, offered = cause is Refusal.NO_ROOM, len(devices.available(node.offered.gpus, (), spec.gpus))
+    if is_full and spec.gpus > (free := len(node.free_gpus(spec.gpus))):
+        return f"{_plural(spec.gpus, 'free GPU')} ({free} of {offered} free)"
+    if spec.gpus > offered:
+        has = f"{offered} offered" + ", apart from MIG instances" * (offered < len(node.offered.gpus))
+        return f"{_plural(spec.gpus, 'GPU')} ({node.offered.problem or has})"
+    if lacking := devices.first_lacking(spec.counted, node.free_counted if is_full else node.offered.counted):
+        name, count = lacking
+        free, offered = (dict(counts).get(name, 0) for counts in (node.free_counted, node.offered.counted))
+        has = f"{free:,} of {offered:,} free" if is_full else f"{offered:,} offered"
+        return f"{count:,} of the resource {name} ({has})"
+    return None
 
 
 def _plural(number: int, noun: str) -> str:

@@ -4,6 +4,8 @@
 - `eligibility.py` has the gate's rule for one node, which the scheduler and `job why` share.
 - `confinement.py` keeps operators' tasks away from the managers' files.
 - `scheduler.py` chooses among the nodes that the gate would allow.
+- `turns.py` decides which job is served next, and `reservations.py` keeps room free for large tasks.
+- `rivals.py` finds the job that another waits behind, for `job why`.
 - `planner.py` is the leader hook that runs the scheduler and the job reconciler when something changes.
 
 These modules may import the kernel and the rest of the model. `eligibility.py` imports only nodes and job specs, so

@@ -6,6 +6,9 @@ passes a spec from `confinement.for_placement`.
 
 import enum
 
+from msgspec.structs import replace
+
+from statemachine.model import devices
 from statemachine.model.cluster.disk_space import DiskSpace, FreeSpace
 from statemachine.model.cluster.nodes import MANAGER, Node, NodeState
 from statemachine.model.jobs.spec import JobSpec
@@ -34,12 +37,14 @@ class Refusal(enum.StrEnum):
     OUTDATED = "running raftctl 0.1, which lacks an option that the job sets"
     OTHER_PYTHON = "running another version of Python"
     OPERATOR_ON_MANAGER = "closed to operators' tasks, as a manager"
+    NO_GPU_TOOLKIT = "without the NVIDIA Container Toolkit"
 
 
 def demands(spec: JobSpec) -> object:
     """Return the parts of a spec that decide which nodes may take its tasks, as a hashable key."""
     runtime = spec.driver, python_versions.wanted_by(spec)
-    return spec.needs, spec.constraints, spec.user, runtime, _needs_upgraded_node(spec), bool(spec.operator_role)
+    needs = spec.needs, spec.gpus, spec.counted
+    return needs, spec.constraints, spec.user, runtime, _needs_upgraded_node(spec), bool(spec.operator_role)
 
 
 def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
@@ -56,6 +61,12 @@ def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
         return Refusal.NOT_ROOT
     if not spec.needs.fits_in(node.capacity):
         return Refusal.TOO_SMALL
+    if spec.gpus and len(devices.available(node.offered.gpus, (), spec.gpus)) < spec.gpus:
+        return Refusal.TOO_SMALL
+    if spec.counted and devices.first_lacking(spec.counted, node.offered.counted):
+        return Refusal.TOO_SMALL
+    if spec.gpus and spec.container and not node.offered.has_toolkit:
+        return Refusal.NO_GPU_TOOLKIT
     if spec.operator_role and node.role == MANAGER and not _drops_privileges(node, spec):
         return Refusal.OPERATOR_ON_MANAGER
     return None
@@ -96,7 +107,30 @@ def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
         return Refusal.DRIVER_STARTING
     if spec.driver != "process" and (state := node.driver_status(spec.driver).state) != "ready":
         return Refusal.DRIVER_FAILING if state == "failing" else Refusal.DRIVER_STARTING
-    return None if spec.needs.fits_in(node.free) else Refusal.NO_ROOM
+    return None if has_room(node, spec) else Refusal.NO_ROOM
+
+
+def has_room(node: Node, spec: JobSpec) -> bool:
+    """Return whether a node has enough free CPU, memory, GPUs and counted resources for a task of this job."""
+    if spec.gpus and len(node.free_gpus(spec.gpus)) < spec.gpus:
+        return False
+    return spec.needs.fits_in(node.free) and not (
+        spec.counted and devices.first_lacking(spec.counted, node.free_counted)
+    )
+
+
+def with_task(node: Node, spec: JobSpec) -> Node:
+    """Return `node` with one more task of this spec counted against it. The task's GPUs are last in `held_gpus`."""
+    held = node.held_gpus + node.free_gpus(spec.gpus)[: spec.gpus] if spec.gpus else node.held_gpus
+    counted = devices.plus(node.used_counted, spec.counted)
+    return replace(node, used=node.used + spec.needs, tasks=node.tasks + 1, held_gpus=held, used_counted=counted)
+
+
+def without_task(node: Node, spec: JobSpec, gpus: tuple[devices.Gpu, ...]) -> Node:
+    """Return `node` with the room of one task of this spec, and its GPUs, freed."""
+    held = tuple(gpu for gpu in node.held_gpus if gpu not in gpus) if gpus else node.held_gpus
+    used, counted = node.used - spec.needs, devices.minus(node.used_counted, spec.counted)
+    return replace(node, used=used, tasks=max(0, node.tasks - 1), held_gpus=held, used_counted=counted)
 
 
 def _needs_upgraded_node(spec: JobSpec) -> bool:

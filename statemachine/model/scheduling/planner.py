@@ -54,6 +54,7 @@ async def plan_work(leader: AsyncLeadership) -> None:
                 scheduler.note_node(view, node_id)
             for name in dict.fromkeys(task.job for task, _ in placements):
                 scheduler.note_job(view, name)
+        names |= dict.fromkeys(scheduler.awaited)
         for node_id in outages.nodes_to_review(view, names):
             await leader.call(reconciler.mark_lost, node_id)
         due = []

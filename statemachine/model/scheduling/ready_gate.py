@@ -7,7 +7,7 @@ state, and skips those that no longer hold. The planner then tries those tasks a
 Whoever planned it, a placement is applied only if all of these are true:
 
 - The node is READY, is not cordoned or being removed, has a concrete address, matches the job's constraints and has
-  room (`eligibility.refusal`).
+  room (`eligibility.refusal`). The task's GPUs are chosen here, from those that no live task holds.
 - If the node is a manager and the task is an operator's, the task is isolated from the node's files (`confinement.py`).
 - The task is pending, so no task is placed twice. It belongs to the job's current iteration, is not waiting out a
   back-off or for its inputs, and is not pinned to another node.
@@ -19,16 +19,15 @@ Whoever planned it, a placement is applied only if all of these are true:
 from msgspec.structs import replace
 
 from statemachine.kernel import App, Transaction, View
-from statemachine.model import events
+from statemachine.model import devices, events
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import leases, queue as disk_queue
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
-from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.scheduling import confinement
-from statemachine.model.scheduling.eligibility import refusal
+from statemachine.model.scheduling.eligibility import refusal, with_task
 
 app = App("raftctl.placement")
 
@@ -38,11 +37,6 @@ def allowance(view: View, job: JobRecord) -> int:
     if not job.may_place or job.queued <= job.delayed:
         return 0
     return max(0, min(job.queued - job.delayed, jobs.concurrency(view, jobs.current_spec(view, job)) - job.running))
-
-
-def with_task(node: Node, spec: JobSpec) -> Node:
-    """Return `node` with one more task of this spec counted against its capacity."""
-    return replace(node, used=node.used + spec.needs, tasks=node.tasks + 1)
 
 
 @app.command(name="place", quota=False)
@@ -92,12 +86,16 @@ class _Gate:
         confinement.note_placement(tx, node, spec)
         tx.put(tasks.tasks, task_id, replace(task, node=node_id, state=TaskState.ASSIGNED, placed_at=tx.now, near=None))
         state = job.state if job.recomputing else JobState.RUNNING
+        self.jobs.pop(job.name, None)  # This keeps the jobs in the order of their last placements.
         self.jobs[job.name] = replace(job, queued=job.queued - 1, running=job.running + 1, state=state)
         self.nodes[node_id] = with_task(node, spec)
+        if spec.gpus:
+            tx.put(devices.grants, task_id, devices.Grant(self.nodes[node_id].held_gpus[-spec.gpus :]))
         return task
 
     def save(self) -> None:
         for job in self.jobs.values():
             jobs.save(self._tx, job)
+        jobs.record_turns(self._tx, self.jobs)
         for node in self.nodes.values():
             nodes.save(self._tx, node)

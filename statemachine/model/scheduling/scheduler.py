@@ -1,15 +1,16 @@
 """The scheduler, which chooses nodes for tasks. Its choices are only preferences: the READY gate decides.
 
-Jobs that have the same demands on a node share a queue. Each queue keeps its jobs in the order in which they are
-served, and the nodes that have room for them in order of load. So the work of planning grows with the number of changed
-nodes and jobs times the number of queues, and not with the size of the cluster.
+Jobs that have the same demands on a node share a queue, which keeps the nodes that have room for them in order of
+preference. `turns.py` gives the order in which the jobs are served. So the work of planning grows with the number of
+changed nodes and jobs times the number of queues, and not with the size of the cluster.
 
 The scheduler's state is in the leader's memory only, and a new leader builds it again.
 """
 
 from collections import Counter
-from collections.abc import Iterator
-from itertools import chain, count
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
 
 from msgspec.structs import replace
 from sortedcontainers import SortedList
@@ -19,50 +20,56 @@ from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.disk_space import DiskSpace
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue, records as disks
-from statemachine.model.jobs import records as jobs, tasks
-from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs import reconciler, records as jobs, tasks
+from statemachine.model.jobs.spec import MAX_PRIORITY, JobSpec
 from statemachine.model.jobs.tasks import Task
+from statemachine.model.resources import Resources
 from statemachine.model.scheduling import confinement
-from statemachine.model.scheduling.eligibility import Refusal, demands, is_eligible, refusal
-from statemachine.model.scheduling.ready_gate import allowance, with_task
+from statemachine.model.scheduling.eligibility import Refusal, demands, is_eligible, refusal, with_task
+from statemachine.model.scheduling.ready_gate import allowance
+from statemachine.model.scheduling.reservations import BlockedJob, Reservations
+from statemachine.model.scheduling.turns import Turns
 
 MAX_PLACEMENTS = 256
 _MAX_JOB_WORK = 128
 _IDLE_QUEUES_KEPT = 16
 
-Rank = tuple[float, int, str]
-"""A node's sort key: its load, the turn at which it was last given a task, and its ID."""
-Priority = tuple[int, int, float, str]
-"""A job's sort key: its running tasks, the turn at which it was last served, its submission time, and its name."""
+Rank = tuple[bool, float, int, str]
+"""A node's sort key: its `preference`, the turn at which it was last given a task, and its ID."""
 
 
-def load(node: Node) -> float:
-    """Return the fraction of a node's CPU or of its memory that is in use, whichever is larger."""
+def preference(node: Node, spec: JobSpec) -> tuple[bool, float]:
+    """Return a key that is smaller for a better node.
+
+    A task that needs no GPU first fills the cores of the nodes that have none. Then comes the load, which is the
+    fraction of a node's CPU or of its memory that is in use, whichever is larger.
+    """
     capacity = node.capacity
-    return max(node.used.millicores / max(1, capacity.millicores), node.used.memory / max(1, capacity.memory))
+    load = max(node.used.millicores / max(1, capacity.millicores), node.used.memory / max(1, capacity.memory))
+    return not spec.gpus and (bool(node.offered.gpus) or not _has_core(node)), load
+
+
+def _has_core(node: Node) -> bool:
+    """Return whether a node has a core for one more task.
+
+    A task reserves only a tenth of a core by default, so room alone would put a whole job on a preferred node.
+    """
+    return 1000 * node.tasks < node.capacity.millicores
 
 
 class _JobQueue:
-    """The waiting jobs that have the same demands, and the nodes that have room for one of their tasks."""
+    """The nodes that have room for a task of the jobs that have the same demands."""
 
     def __init__(self, spec: JobSpec) -> None:
         self.spec = spec
-        self.waiting: SortedList[Priority] = SortedList()
         self.candidates: SortedList[Rank] = SortedList()
         self.ranks: dict[str, Rank] = {}
-        self.reserved: str | None = None
-        """The node that is being kept free of other jobs' new tasks, so that this queue's task will fit."""
-
-    @property
-    def is_starved(self) -> bool:
-        """Whether the queue's first job has no running task, and no node has room for one."""
-        return bool(self.waiting) and not self.candidates and not self.waiting[0][0]
 
     def rerank(self, node_id: str, node: Node | None, space: DiskSpace | None, turn: int) -> None:
         if old := self.ranks.pop(node_id, None):
             self.candidates.remove(old)
         if node and not refusal(node, self.spec, space):
-            self.ranks[node_id] = load(node), turn, node_id
+            self.ranks[node_id] = *preference(node, self.spec), turn, node_id
             self.candidates.add(self.ranks[node_id])
 
 
@@ -77,130 +84,130 @@ class Scheduler:
         self._nodes: dict[str, Node] = {}
         self._spaces: dict[str, DiskSpace | None] = {}
         self._queues: dict[object, _JobQueue] = {}
-        self._waiting: dict[str, tuple[_JobQueue, Priority]] = {}
-        self._turns = count(1)
+        self._turns: Turns[_JobQueue] = Turns()
+        self._reservations = Reservations(self._is_full, self._turns.is_waiting)
         self._node_turns: dict[str, int] = {}
-        self._job_turns: dict[str, int] = {}
+        self.awaited: list[str] = []
+        """The jobs for which the last plan left room, because they are about to create tasks. Reconcile them next."""
 
     def note_node(self, view: View, node_id: str) -> None:
         self._set_node(node_id, view.get(nodes.nodes, node_id), view.get(disk_space.by_node, node_id))
 
     def note_job(self, view: View, name: str) -> None:
-        self._dequeue(name)
-        job = view.get(jobs.jobs, name)
-        if job is None or job.is_over:
-            self._job_turns.pop(name, None)
-        elif allowance(view, job) and not (job.disks and disk_queue.obstacle(view, job)):
-            priority = job.running, self._job_turns.get(name, 0), job.submitted_at, name
-            self._enqueue(self._queue_for(confinement.spec_to_place(view, job)), priority)
+        if (job := view.get(jobs.jobs, name)) is None:
+            self._turns.forget(name)
+            return
+        has_tasks = allowance(view, job) and not (job.disks and disk_queue.obstacle(view, job))
+        is_waiting = has_tasks or _is_about_to_begin(view, job)
+        queue = self._queue_for(confinement.spec_to_place(view, job)) if is_waiting else None
+        self._turns.note(view, job, 0 if job.is_over else jobs.current_spec(view, job).priority, queue)
 
     def plan(self, view: View) -> list[tuple[Task, str]]:
         """Return a bounded list of tasks, each with the ID of the node chosen for it.
 
-        The job with the fewest running tasks is served first, and its task goes to the least loaded node that may take
-        it.
+        A job creates only a few tasks at a time. If it has run out of them while there is room for more, the jobs of
+        lower priority wait for the next plan.
         """
         placements: list[tuple[Task, str]] = []
-        matches: dict[str, Iterator[tuple[Task, str]]] = {}
-        skipped: list[tuple[_JobQueue, Priority]] = []
-        job_work, served = 0, set[str]()
-        while len(placements) < MAX_PLACEMENTS and job_work < _MAX_JOB_WORK:
-            if not (servable := [each for each in self._queues.values() if each.waiting and each.candidates]):
-                break
-            queue = min(servable, key=lambda each: each.waiting[0])
-            running, _, submitted_at, name = priority = queue.waiting[0]
-            if name not in matches:
-                matches[name] = self._matches(view, queue, name)
-            match = next(matches[name], None)
-            self._dequeue(name)
-            if match is None:
-                skipped.append((queue, priority))
+        matches: dict[str, Iterator[tuple[Task, str | None]]] = {}
+        served, job_work, floor = Counter[str](), 0, -MAX_PRIORITY
+        closed: set[_JobQueue] = set()
+        with_room = [queue for queue in self._turns.sizes if queue.candidates]
+        self._reservations.begin_plan()
+        self.awaited = []
+        for priority, (running, _, _, name), queue in self._turns.in_order(closed) if with_room else ():
+            if priority < floor and queue.spec.needs != Resources():
+                closed.add(queue)
                 continue
-            placements.append(match)
-            job_work += 0 if name in served else _work_for_job(view, name)
-            served.add(name)
-            turn = self._node_turns[match[1]] = self._job_turns[name] = next(self._turns)
-            self._set_node(match[1], with_task(self._nodes[match[1]], queue.spec), self._spaces[match[1]])
-            self._enqueue(queue, (running + 1, turn, submitted_at, name))
-        for queue, priority in skipped:
-            self._enqueue(queue, priority)
-        for key in [key for key, queue in self._queues.items() if not queue.waiting][:-_IDLE_QUEUES_KEPT]:
+            if (job := view.get(jobs.jobs, name)) is None:  # The job was removed while the planner paused.
+                continue
+            if name not in matches:
+                matches[name] = self._matches(view, queue, job, priority)
+            task, node_id = next(matches[name], (None, None))
+            if task and node_id:
+                placements.append((task, node_id))
+                job_work += 0 if served[name] else _work_for_job(job)
+                served[name] += 1
+                self._node_turns[node_id] = self._turns.serve(name)
+                self._set_node(node_id, with_task(self._nodes[node_id], queue.spec), self._spaces[node_id])
+            elif task:
+                only_on, left = _tied_nodes(view, job), allowance(view, job) - served[name]
+                self._reservations.add(BlockedJob(name, queue.spec, priority, running, left, task.created_at, only_on))
+                if not (queue.candidates and (only_on is not None or job.disks)):
+                    closed.add(queue)  # The jobs after it in its queue would find no node either.
+            elif not queue.candidates:
+                pass
+            elif _has_more(view, job, running) if served[name] else _is_about_to_begin(view, job):
+                floor = max(floor, priority)
+                self.awaited.append(name)
+            while with_room and (with_room[-1] in closed or not with_room[-1].candidates):
+                with_room.pop()
+            if not with_room or len(placements) == MAX_PLACEMENTS or job_work >= _MAX_JOB_WORK:
+                break
+        for key in [key for key, queue in self._queues.items() if queue not in self._turns.sizes][:-_IDLE_QUEUES_KEPT]:
             del self._queues[key]
         return placements
 
-    def _matches(self, view: View, queue: _JobQueue, name: str) -> Iterator[tuple[Task, str]]:
-        """Yield a job's placeable tasks with a node for each, lazily, so that each choice sees the earlier ones."""
-        if (job := view.get(jobs.jobs, name)) is None:  # The job was removed while the planner paused.
+    def _matches(
+        self, view: View, queue: _JobQueue, job: jobs.JobRecord, priority: int
+    ) -> Iterator[tuple[Task, str | None]]:
+        """Yield a job's placeable tasks with a node for each, lazily, so that each choice sees the earlier ones.
+
+        If a task must wait for a node, it comes last, with None.
+        """
+
+        def unreserved(node_ids: Iterable[str | None]) -> Iterator[str]:
+            with_room = (self._nodes[each] for each in node_ids if each and each in queue.ranks)
+            forbid = partial(self._reservations.forbid, view, spec=queue.spec, priority=priority, nodes=self._nodes)
+            return (node.id for node in with_room if not forbid(node))
+
+        left, unplaced = allowance(view, job), None
+        if job.disks and disk_queue.obstacle(view, job):
             return
-        left = allowance(view, job)
-        siblings = _siblings(view, job) if job.rollout else None
-        for _, task in view.find(tasks.placeable, name, job.iteration):
-            if task.only_on:
-                node_id = task.only_on if task.only_on in queue.ranks else None
-            elif job.disks:
-                node_id = self._node_for_disks(view, queue, job)
-            elif siblings is not None:
-                node_id = _spread(queue, siblings)
-            else:
-                must_yield = self._waiting[name][1][0] > 0
-                ranked = chain(self._near(queue, task), (each for *_, each in queue.candidates))
-                node_id = next((each for each in ranked if not (must_yield and self._is_reserved(view, each))), None)
-            if not left or not (node_id or task.only_on):
+        siblings = _siblings(view, job) if job.rollout and queue.candidates else None
+        for _, task in view.find(tasks.placeable, job.name, job.iteration):
+            if not left:
                 return
+            ranked = (rank[-1] for rank in queue.candidates)
+            if task.only_on:
+                node_id = next(unreserved([task.only_on]), None)
+            elif job.disks:
+                node_id = next(unreserved(self._nodes_for_disks(view, queue, job)), None)
+            elif siblings is not None:
+                node_id = _spread(unreserved(ranked), siblings)
+            else:
+                node_id = next(unreserved(chain(self._near(queue, task), ranked)), None)
             if node_id:
                 left -= 1
                 yield task, node_id
+                continue
+            unplaced = unplaced or task
+            if not (task.only_on and queue.candidates):
+                break
+        if unplaced:
+            yield unplaced, None
 
     def _near(self, queue: _JobQueue, task: Task) -> tuple[str, ...]:
-        """Return the node that has most of the task's inputs, if it has room and a core for one more task.
-
-        A task reserves only a tenth of a core by default, so room alone would put a whole job on that node.
-        """
+        """Return the node that has most of the task's inputs, if it has room and a core for one more task."""
         if task.near is None or (rank := queue.ranks.get(task.near)) is None:
             return ()
-        node = self._nodes[task.near]
-        has_core = 1000 * node.tasks < node.capacity.millicores
-        return (node.id,) if has_core or rank[0] <= queue.candidates[0][0] else ()
+        return (task.near,) if _has_core(self._nodes[task.near]) or rank[:2] <= queue.candidates[0][:2] else ()
 
-    def _node_for_disks(self, view: View, queue: _JobQueue, job: jobs.JobRecord) -> str | None:
-        """Choose a node for a job with disks, or return None if the job must wait.
+    def _nodes_for_disks(self, view: View, queue: _JobQueue, job: jobs.JobRecord) -> Iterable[str]:
+        """Return the nodes that a job with disks could use, best first.
 
         A node that failed to mount one of the job's shared disks is tried again only if all eligible nodes have failed.
         """
-        if disk_queue.obstacle(view, job):
-            return None
         if home := disk_queue.home_of(view, job.disks):
-            return home if home in queue.ranks else None
+            return [home]
         lacking = {node_id for name in job.disks for node_id, _ in disks.resolve(view, name).lacking}
         if all(node.id in lacking for node in self._nodes.values() if is_eligible(node, queue.spec)):
             lacking.clear()
-        return next((node_id for *_, node_id in queue.candidates if node_id not in lacking), None)
+        return (node_id for *_, node_id in queue.candidates if node_id not in lacking)
 
-    def _is_reserved(self, view: View, node_id: str) -> bool:
-        """Return whether this node is kept free for a job that has no running task and no node with room for one.
-
-        The node is reserved now if such a job needs it. Without reservations, small tasks would refill each gap before
-        a large task fits. So a job that already has running tasks stays off a reserved node.
-        """
-        for queue in self._queues.values():
-            if not queue.is_starved or (queue.reserved and not self._could_be_emptied(view, queue, queue.reserved)):
-                queue.reserved = None
-            if queue.is_starved and not queue.reserved and self._could_be_emptied(view, queue, node_id):
-                queue.reserved = node_id
-            if queue.reserved == node_id:
-                return True
-        return False
-
-    def _could_be_emptied(self, view: View, queue: _JobQueue, node_id: str) -> bool:
-        """Return whether the queue's task would fit on the node once the waiting jobs' tasks end."""
+    def _is_full(self, node_id: str, spec: JobSpec) -> bool:
         node = self._nodes.get(node_id)
-        if node is None or refusal(node, queue.spec, self._spaces[node_id]) is not Refusal.NO_ROOM:
-            return False
-        staying = (task for _, task in view.find(tasks.live_by_node, node_id) if task.job not in self._waiting)
-        room = node.capacity
-        for task in staying:
-            room -= jobs.spec_of(view, task.job, task.iteration).needs
-        return queue.spec.needs.fits_in(room)
+        return node is not None and refusal(node, spec, self._spaces[node_id]) is Refusal.NO_ROOM
 
     def _set_node(self, node_id: str, node: Node | None, space: DiskSpace | None) -> None:
         if (node, space) == (self._nodes.get(node_id), self._spaces.get(node_id)):
@@ -221,18 +228,32 @@ class Scheduler:
                 queue.rerank(node_id, node, self._spaces[node_id], self._node_turns.get(node_id, 0))
         return self._queues[key]
 
-    def _enqueue(self, queue: _JobQueue, priority: Priority) -> None:
-        queue.waiting.add(priority)
-        self._waiting[priority[-1]] = queue, priority
 
-    def _dequeue(self, name: str) -> None:
-        if entry := self._waiting.pop(name, None):
-            entry[0].waiting.remove(entry[1])
+def _is_about_to_begin(view: View, job: jobs.JobRecord) -> bool:
+    """Return whether the reconciler's next step with a job creates tasks that could be placed at once."""
+    if job.rollout or job.disks or job.begun >= job.slots or not reconciler.can_begin(view, job):
+        return False
+    return not jobs.current_spec(view, job).inputs
 
 
-def _work_for_job(view: View, name: str) -> int:
+def _has_more(view: View, job: jobs.JobRecord, running: int) -> bool:
+    """Return whether a batch job that runs this many tasks, and has none waiting, would begin more slots."""
+    spec = jobs.current_spec(view, job)
+    return not (job.rollout or spec.inputs) and job.begun < job.slots and running < jobs.concurrency(view, spec)
+
+
+def _tied_nodes(view: View, job: jobs.JobRecord) -> set[str] | None:
+    """Return the IDs of the only nodes that a job's waiting tasks may go to, or None if they may go to any."""
+    if home := disk_queue.home_of(view, job.disks):
+        return {home}
+    if jobs.current_spec(view, job).mode != "global":
+        return None
+    return {task.only_on or "" for _, task in view.find(tasks.placeable, job.name, job.iteration)}
+
+
+def _work_for_job(job: jobs.JobRecord) -> int:
     """Estimate the fixed work that the `place` command does for each job in a plan. A job with no disks costs 1."""
-    return 1 + 4 * len(jobs.resolve(view, name).disks)
+    return 1 + 4 * len(job.disks)
 
 
 def _siblings(view: View, job: jobs.JobRecord) -> Counter[str | None]:
@@ -241,11 +262,11 @@ def _siblings(view: View, job: jobs.JobRecord) -> Counter[str | None]:
     return Counter(task.node for task in live if job.rollout and task.template == job.rollout.template)
 
 
-def _spread(queue: _JobQueue, siblings: Counter[str | None]) -> str:
-    """Choose the least loaded of the nodes with the fewest of a service's tasks, and count the new task there.
+def _spread(ranked: Iterator[str], siblings: Counter[str | None]) -> str | None:
+    """Choose the best of the nodes with the fewest of a service's tasks, and count the new task there.
 
     Spreading the tasks means that the loss of one node takes down as few of them as possible.
     """
-    best = min((node_id for *_, node_id in queue.candidates.islice(stop=len(siblings) + 1)), key=siblings.__getitem__)
+    best = min(islice(ranked, len(siblings) + 1), key=siblings.__getitem__, default=None)
     siblings[best] += 1
     return best

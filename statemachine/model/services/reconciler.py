@@ -68,7 +68,7 @@ def roll_back(tx: Transaction, job: JobRecord, why: str, trigger: Trigger, *, is
 
 
 def same_template(one: JobSpec, other: JobSpec) -> bool:
-    """Return whether two specs differ at most in their replicas, published ports and update policy."""
+    """Return whether two specs differ at most in their replicas, priority, published ports and update policy."""
     return _template_fields(one) == _template_fields(other)
 
 
@@ -147,7 +147,7 @@ def _template(tx: Transaction, job: JobRecord, spec: JobSpec, restart: bool) -> 
 
 def _template_fields(spec: JobSpec) -> JobSpec:
     service = replace(spec.service or Service(), published=(), update=UpdateSpec())
-    return replace(spec, slots=0, service=service, operator_role=None)
+    return replace(spec, slots=0, service=service, operator_role=None, priority=0)
 
 
 def _within_quota(view: View, diff: ServiceDiff) -> ServiceDiff:

@@ -113,6 +113,11 @@ class StatusReporter:
             used_memory=node.used.memory,
             tasks=node.tasks,
             reason=node.error if node.state is NodeState.JOINING else shortage,
+            gpus=tuple(gpu.name for gpu in node.offered.gpus),
+            free_gpus=tuple(gpu.name for gpu in node.free_gpus()),
+            gpu_problem=node.offered.problem,
+            resources=dict(node.offered.counted),
+            free_resources=dict.fromkeys(dict(node.offered.counted), 0) | dict(node.free_counted),
         )
 
     async def _dial_cluster(self) -> HealthCheck:

@@ -14,6 +14,7 @@ import msgspec
 from loguru import logger
 from msgspec.structs import replace
 
+from raftctl.runner.devices import nvidia
 from raftctl.runner.drivers.containers import resolver, runtime_spec, seccomp
 from raftctl.runner.drivers.containers.cni import PLUGINS, Cni
 from raftctl.runner.drivers.containers.containerd import Containerd
@@ -183,10 +184,14 @@ class ContainerDriver(Driver):
                 rootfs = await runtime.containerd.prepare_snapshot(snapshot_key(task), image.snapshot)
             ip = await runtime.cni.add(task, record.network)
         container = self._container(request, image, rootfs, ip, cgroup)
+        env = _environment(request, launch, image, ip)
+        if launch.gpus:
+            container.config["hooks"] = nvidia.container_hooks(runtime.programs)
+            env = nvidia.container_variables(launch.gpus, env)
         launch = replace(
             launch,
             command=command,
-            env=_environment(request, launch, image, ip),
+            env=env,
             oom_counter=cgroup.oom_counter,
             unenforced=cgroup.unenforced,
             container=container,

@@ -148,5 +148,5 @@ def test_the_causes_by_which_nodes_are_counted_keep_their_names():
     assert " ".join(cause.name.lower() for cause in Refusal) == (
         "not_ready cordoned no_address no_match not_root no_driver driver_failing driver_starting too_small no_room "
         "disk_full no_disk_space outdated other_python "
-        "operator_on_manager"
+        "operator_on_manager no_gpu_toolkit"
     )
