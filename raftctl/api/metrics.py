@@ -1,6 +1,6 @@
 """The Prometheus metrics and the health endpoint that `--metrics` serves.
 
-No metric has a label whose values grow with the number of nodes, jobs or tasks.
+No label's values grow with the number of nodes or tasks. Only schedules are labelled by job, up to `MAX_SCHEDULES`.
 """
 
 import asyncio
@@ -10,22 +10,26 @@ import socket
 from collections import Counter
 from collections.abc import Iterator
 from http import HTTPStatus
+from itertools import islice
 
 import msgspec
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from raftctl.api import http_server
 from raftctl.daemon.roles import RoleManager, RunnerRole
 from raftctl.runner.runner import Runner
+from statemachine.kernel import View
 from statemachine.kernel.errors import Error
+from statemachine.model.alerts import records as alerts, views as alert_views
 from statemachine.model.cluster import gateways, nodes
 from statemachine.model.jobs import records as jobs
 from statemachine.protocol.types import HealthCheck
 from statemachine.replica.member import Member
 from transports.address import ListenAddress
 
+MAX_SCHEDULES = 500
 _BUCKETS = 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5
 _NODE_STATES = *(state.value for state in nodes.NodeState), "cordoned", "draining"
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -78,6 +82,7 @@ class _Gauges(Collector):
         elif role:
             yield from _raft_metrics(role.member)
             yield from _cluster_metrics(role.member)
+            yield from run_metrics(role.member.store.view)
 
 
 def _raft_metrics(member: Member) -> Iterator[Metric]:
@@ -110,6 +115,27 @@ def _cluster_metrics(member: Member) -> Iterator[Metric]:
     yield _gauge("jobs_active", "Jobs that have not ended.", sum(not job.is_over for job in active))
     yield _gauge("gateway_runners", "Runners that this manager serves.", gateways.load_of(view, member.config.id))
     yield _gauge("busiest_node_tasks", "The most tasks on one node.", max((n.tasks for n in all_nodes), default=0))
+
+
+def run_metrics(view: View) -> Iterator[Metric]:
+    """Yield the metrics of runs and alerts. They come from the replicated state, so every manager has the same."""
+    for name, help_text in (
+        ("runs_failed", "Iterations of batch jobs that ran and failed."),
+        ("alerts_delivered", "Alerts that reached their receivers."),
+        ("alerts_given_up", "Alerts that were given up."),
+    ):
+        yield CounterMetricFamily(f"raftctl_{name}", help_text, value=alerts.total(view, name))
+    yield _gauge("alerts_pending", "Alerts that are not delivered yet.", alert_views.count_pending(view))
+    successes = GaugeMetricFamily(
+        "raftctl_schedule_last_success_timestamp_seconds",
+        "When a scheduled job's whole pipeline last succeeded, or 0.",
+        labels=["job_name"],
+    )
+    scheduled = view.find(jobs.scheduled)
+    for name, _ in islice(scheduled, MAX_SCHEDULES):
+        successes.add_metric([name], alerts.outcome_of(view, name).last_success or 0)
+    yield successes
+    yield _gauge("schedules_omitted", "Schedules past the limit on labels.", sum(1 for _ in scheduled))
 
 
 def _gauge(name: str, help_text: str, value: float) -> Metric:

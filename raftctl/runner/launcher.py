@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from raftctl.runner import confinement, delivered_files, shipped_files
+from raftctl.runner.alerts import launch as alert_launch
 from raftctl.runner.devices.holders import NodeDevices
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.drivers.process import Driver, PrepareRequest, read_job
@@ -28,6 +29,7 @@ from raftctl.runner.task_directory import Launch, LaunchService, LaunchStorage, 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Conflict, Denied, Invalid, Rejected
+from statemachine.model.alerts.rules import WEBHOOK_VARIABLE
 from statemachine.model.devices import grant_of
 from statemachine.model.disks.leases import Lease
 from statemachine.model.jobs import records as jobs
@@ -184,6 +186,8 @@ class Launcher:
             serving=self._serving(spec.service) if spec.service else None,
             volumes=[lease.volume for lease, _ in disks if lease.volume],
         )
+        if spec.delivery:
+            base = await alert_launch.complete(self._caller, base)
         launch = await self._drivers[spec.driver].prepare(PrepareRequest(task, spec, directory, disks), base)
         dir_disks = [str(path) for lease, path in disks if lease.spec.kind == "dir"]
         layers = launch.container.writable_layers() if launch.container else []
@@ -192,6 +196,8 @@ class Launcher:
             launch.shared_oom_counter = self._cgroups.shared_oom_counter(launch.cgroups)
         if spec.secrets:
             directory.write_secrets(await retry(lambda: self._caller.request(FetchSecrets(task.id))))
+        elif spec.delivery and spec.delivery.url:
+            directory.write_secrets({WEBHOOK_VARIABLE: spec.delivery.url.encode()})
         launch.fence = self._mount_manager.fence(task.id, spec.grace) if disks else None
         directory.write_launch(launch)  # Write it first, so that the cgroups can be found after a crash.
         self._cgroups.create(task.id, spec.limits, for_container=launch.container is not None)

@@ -12,6 +12,7 @@ Read `builtin.py` first for the list of apps, and then the folder of the concept
 - `cluster/`: nodes, joining, heartbeats, roles, gateway assignment, drains, users, settings and restores.
 - `jobs/`: jobs, tasks, the job reconciler, dependencies, schedules and secrets.
 - `inputs/`: which results of earlier jobs a task gets, and the recomputation of those that are lost.
+- `alerts/`: who is told when a run fails, and the delivery of those alerts.
 - `scheduling/`: choosing nodes for tasks, and the READY gate that checks each choice.
 - `services/`: the service reconciler, rolling updates and published ports.
 - `disks/`: disks, leases and moves.

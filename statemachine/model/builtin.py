@@ -8,6 +8,12 @@ from statemachine.kernel.errors import Invalid
 from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.kernel.versions import stored
 from statemachine.model import devices, events
+from statemachine.model.alerts import (
+    delivery,
+    document as alert_documents,
+    pipelines as pipeline_alerts,
+    records as alerts,
+)
 from statemachine.model.apps import migrations, views as app_views
 from statemachine.model.cluster import (
     config,
@@ -54,7 +60,7 @@ from statemachine.model.jobs import (
     records as jobs,
     retention,
     schedules,
-    secrets,
+    secret_values,
     tasks,
     views as job_views,
 )
@@ -125,7 +131,7 @@ APPS = (
     dependencies.app,
     reconciler.app,
     schedules.app,
-    secrets.app,
+    secret_values.app,
     job_commands.app,
     large_changes.app,
     bound_jobs.app,
@@ -146,6 +152,10 @@ APPS = (
     input_queries.app,
     input_commands.app,
     input_gate.app,
+    alerts.app,
+    pipeline_alerts.app,
+    delivery.app,
+    alert_documents.app,
     job_views.app,
     job_views.stories_app,
     plan.app,

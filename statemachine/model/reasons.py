@@ -60,6 +60,11 @@ A service:
 - `replica_restarting`: a replica's task ended unexpectedly, and is being replaced.
 - `crash_loop`: a replica's tasks have ended three or more times in a row.
 
+Its alerts:
+
+- `alert_undelivered`: an attempt to deliver an alert has failed, and it will be tried again.
+- `alert_given_up`: an alert was given up, and none has been delivered since.
+
 From an earlier release:
 
 - `unknown`: the gateway runs release 0.1, which sends sentences without codes.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import msgspec
 from msgspec.structs import asdict, replace
 
-from statemachine.client.jobspec import each_file, requirements, shipping, sweep as sweeps
+from statemachine.client.jobspec import each_file, notify, requirements, shipping, sweep as sweeps
 from statemachine.client.jobspec.job import Disk, Duration, Input, Job, Size
 from statemachine.client.jobspec.quantities import parse_duration, parse_size
 from statemachine.client.jobspec.text_files import read_items
@@ -92,7 +92,8 @@ def pack(job: Job, folder: Path = Path()) -> Packed:
         )
         of_slots = each_file.files_of(matches, job.files)
     with _errors_in_field("files"):
-        found = shipping.find(job.files) + of_slots
+        shared = shipping.find(job.files)
+        found = [*notify.scripts(job, folder, shared), *shared, *of_slots]
         shipping.check_limits(found)
         specs.check_files(tuple(local.shipped for local in found), spec.slots)
         if not shipping.is_within(found, *shipping.SMALL_SET):
@@ -143,7 +144,7 @@ def _typed(job: Job) -> Job:
         typed = replace(msgspec.msgpack.decode(msgspec.msgpack.encode(fields, enc_hook=plain), type=Job), **of_sweep)
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
         raise Invalid(f"the job is not valid: {str(error).replace('`$.', '`')}") from None
-    for field in ("stop", "resources", "health", "update", "ports", "disks", "inputs", "sidecars"):
+    for field in ("stop", "resources", "health", "update", "ports", "disks", "inputs", "sidecars", "notify"):
         for unknown in _dropped_keys(getattr(job, field), getattr(typed, field)):
             raise BadField(field, f"`{field}` has no field {unknown!r}")
     return typed
@@ -200,6 +201,7 @@ def _base_spec(job: Job, slots: int) -> JobSpec:
         disks=tuple(specs.Mount(disk) if isinstance(disk, str) else _mount(disk) for disk in job.disks),
         container=_container(job),
         python=_python(job),
+        notify=notify.rules(job, _arguments),
     )
 
 

@@ -32,6 +32,7 @@ _SYNONYMS = {
     **dict.fromkeys(("node", "node_selector"), "constraints"),
     **dict.fromkeys(("artifacts", "results"), "outputs"),
     **dict.fromkeys(("requirements", "packages"), "pip"),
+    **dict.fromkeys(("alerts", "notifications", "mailto"), "notify"),
     "arguments": "args",
     "cron": "schedule",
     "tz": "timezone",
@@ -153,6 +154,8 @@ class _JobReader:
                     return scalar
         wanted = " or ".join(dict.fromkeys(filter(None, map(_describe, options))))
         got = f"a {node.kind}" if node.kind != "text" else repr(node.text[:80]) if node.text else "nothing"
+        if field.startswith("notify") and "/" in node.text:  # A webhook's URL is a secret.
+            got = "a URL or a path"
         advice = ". If it is text, put it in quotes" if node.kind == "mapping" and wanted == "text" else ""
         raise YamlError(node.line, f"{f'`{field}`' if field else 'a job'} takes {wanted}, not {got}{advice}")
 
@@ -169,7 +172,7 @@ class _JobReader:
                 continue
             if name not in known:
                 where, advice = f" in `{parent}`" if parent else "", _advice(name, fields, parent)
-                raise YamlError(key.line, f"unknown field {key.text[:80]!r}{where}. {advice}")
+                raise YamlError(key.line, f"unknown field {key.text.partition('://')[0][:80]!r}{where}. {advice}")
             if name in found:
                 raise YamlError(key.line, f"duplicate key {key.text!r}")
             if not value.is_null:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from statemachine.kernel.public import public
+from statemachine.model.alerts.rules import Event
 
 if TYPE_CHECKING:
     FilePath = str | os.PathLike[str]
@@ -63,6 +64,17 @@ class Input(TypedDict):
     slots: NotRequired[
         Annotated[Literal["all", "same"], Meta(description="same takes only the slot with the task's own number.")]
     ]
+
+
+class WebhookSecret(TypedDict):
+    secret: Annotated[str, Meta(description="The name of the secret that holds the URL.")]
+
+
+@public
+class Notify(TypedDict, total=False):
+    on: Annotated[Sequence[Event] | Event, Meta(description="The events to report: by default, all but succeeded.")]
+    webhook: Annotated[str | WebhookSecret, Meta(description="Where to post a JSON document: a URL, or its secret.")]
+    command: Command
 
 
 @public
@@ -155,6 +167,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     overlap: Annotated[
         Literal["skip", "queue", "replace"], Meta(description="What to do if a run is due before the last ends.")
     ] = "skip"
+    notify: Annotated[Sequence[Notify], Meta(description="Who is told when a run or a service fails.")] = ()
     sidecars: Annotated[Sequence[Sidecar], Meta(description="Started before the command, and stopped after it.")] = ()
     replicas: Annotated[int | None, Meta(description="How many tasks a service keeps running: 1 by default.")] = None
     ports: Annotated[Mapping[str, Port | None], Meta(description="A service's ports, by name.")] = {}

@@ -10,6 +10,7 @@ from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound
 from statemachine.kernel.steps import finish
 from statemachine.model import events
+from statemachine.model.alerts import triggers
 from statemachine.model.cluster import nodes, upgrades
 from statemachine.model.containers import subnets
 from statemachine.model.disks import queue as disk_queue, records as disks
@@ -24,7 +25,7 @@ from statemachine.model.jobs import (
     reconciler,
     records as jobs,
     schedules,
-    secrets,
+    secret_values,
     spec as specs,
 )
 from statemachine.model.jobs.edits import Edit
@@ -215,6 +216,7 @@ def begin_removal(tx: Transaction, reference: str, user: str | None) -> JobRecor
     jobs.delete_spec(tx, job.name, job.iteration + 1)
     tx.delete(jobs.owners, job.name)
     tx.delete(fetches.latest, job.name)
+    triggers.forget(tx, job.name)
     events.record(tx, "job", job.name, "was removed", user, code="job_removed")
     state = job.state if job.state.is_final else JobState.STOPPED
     return reconciler.advance(tx, replace(job, removing=True, state=state))
@@ -259,6 +261,8 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
             specs.check_lengths(spec)
         if spec.columns or spec.max_failures:
             upgrades.require(view, "a sweep" if spec.columns else "`max_failures`")
+        if spec.notify:
+            upgrades.require(view, "`notify`")
         specs.check(spec, has_items=bool(spec.items))
         _check_disks_and_secrets(view, spec)
         _check_kind(view, spec)
@@ -350,8 +354,11 @@ def _check_kind(view: View, spec: JobSpec) -> None:
 def _check_disks_and_secrets(view: View, spec: JobSpec) -> None:
     for name in spec.disk_names:
         disks.resolve(view, name)
-    for variable, secret in spec.secrets:
-        if view.get(secrets.secrets, secret) is None:  # The error omits the name, which may be a value by mistake.
+    webhooks = (("its webhook", rule.secret) for rule in spec.notify if rule.secret)
+    for variable, secret in (*spec.secrets, *webhooks):
+        if (
+            view.get(secret_values.secrets, secret) is None
+        ):  # The error omits the name, which may be a value by mistake.
             raise NotFound(
                 f"job {spec.name} needs a secret for {variable} that does not exist.\nSee `raftctl secret ls`."
             )

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel import App, AsyncLeadership, Record, Steps, Transaction, View
 from statemachine.model import events
+from statemachine.model.alerts import triggers
 from statemachine.model.cluster import upgrades
 from statemachine.model.inputs import sources
 from statemachine.model.jobs import change_record, iterations, records as jobs
@@ -233,7 +234,10 @@ def _process_reviews(tx: Transaction, budget: int) -> None:
             budget -= 4 * sum(1 for _ in upstream(tx, name))
             budget -= _WRITE * len(jobs.current_spec(tx, job).inputs) if job.blocked else 0
             if _review_one(tx, job):
-                start, budget = "", budget - 5 * _WRITE
+                start, budget = (
+                    "",
+                    budget - 7 * _WRITE - _WRITE * triggers.writes_for(jobs.current_spec(tx, jobs.resolve(tx, name))),
+                )
         if start is not None:
             page = list(islice(downstream(tx, name, start), _FIRST_BUDGET // _WRITE + 1))
             start = page.pop() if len(page) > _FIRST_BUDGET // _WRITE else None
@@ -268,4 +272,6 @@ def _review_one(tx: Transaction, job: JobRecord) -> bool:
     if state is not job.state:
         why = f"has failed: it comes after {failed}" if failed else f"waits again for {job.passed_over_for}"
         events.record(tx, "job", job.name, why, code="job_failed" if failed else "job_waiting")
+        if failed:
+            triggers.note_ending(tx, starting, downstream_jobs(tx, job.name))
     return state is not job.state

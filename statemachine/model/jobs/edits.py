@@ -41,6 +41,7 @@ _SETTINGS = (
     "max_failures",
     "operator_role",
     "priority",
+    "notify",
 )
 """The fields of a batch job's spec that do not affect what its tasks run."""
 

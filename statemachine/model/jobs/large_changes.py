@@ -36,6 +36,7 @@ from statemachine.model.jobs import (
     iterations,
     records as jobs,
     schedules,
+    secret_values,
     secrets,
 )
 from statemachine.model.jobs.change_record import LargeChange
@@ -166,7 +167,7 @@ def end(tx: Transaction, change_id: int, error: tuple[int, str] | None) -> None:
     change = _require(tx, change_id)
     volume = None
     if error is None and change.kind == "remove_secret":
-        tx.delete(secrets.secrets, change.name)
+        tx.delete(secret_values.secrets, change.name)
     elif error is None and change.kind == "remove_disk":
         volume = provisioning.delete(tx, change.name)
     tx.delete(change_record.changes, "")

@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 from statemachine.kernel import App, Steps, View
 from statemachine.kernel.public import public
 from statemachine.model import devices
+from statemachine.model.alerts.rules import Rule
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue
@@ -244,6 +245,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         **{f"constraints.{key}": value for key, value in spec.constraints},
         **{f"disks.{disk.name}": disk.path or "used" for disk in spec.disks},
         "inputs": ", ".join(map(_describe_input, spec.inputs)) or None,
+        **{f"notify.{number}": _describe_rule(rule) for number, rule in enumerate(spec.notify)},
         "after": ", ".join(spec.after) or None,
         "schedule": schedule and schedule.cron,
         "timezone": schedule and schedule.timezone,
@@ -262,6 +264,12 @@ def _service_fields(service: Service) -> dict[str, object]:
         **{f"health.{'http' if name == 'path' else name}": value for name, value in health.items()},
         **{f"update.{name}": value for name, value in asdict(service.update).items()},
     }
+
+
+def _describe_rule(rule: Rule) -> str:
+    """Describe an entry of `notify`. A URL appears only as a hash."""
+    detail = f" {shlex.join(rule.command)}" if rule.command else f" ({_digest(rule.url)})" if rule.url else ""
+    return f"{rule.target}{detail}, on {', '.join(rule.on)}"
 
 
 def _describe_input(wanted: Input) -> str:

@@ -25,6 +25,7 @@ from statemachine.kernel import App, AsyncLeadership, Transaction, View, costs
 from statemachine.kernel.errors import Denied, Invalid
 from statemachine.kernel.views import is_full
 from statemachine.model import devices, events
+from statemachine.model.alerts import triggers
 from statemachine.model.cluster import nodes, record as cluster, upgrades
 from statemachine.model.disks import leases
 from statemachine.model.inputs.recomputations import recomputations
@@ -202,9 +203,10 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     if not _is_done(tx, job):
         return jobs.save(tx, job)
     job = jobs.save(tx, replace(job, state=JobState.SUCCEEDED if job.completed >= job.slots else JobState.FAILED))
-    events.record(
-        tx, "job", job.name, f"has {job.state}: {job.completed} of {job.slots} slots succeeded", code=f"job_{job.state}"
-    )
+    if jobs.current_spec(tx, job).delivery is None:
+        message = f"has {job.state}: {job.completed} of {job.slots} slots succeeded"
+        events.record(tx, "job", job.name, message, code=f"job_{job.state}")
+    triggers.note_ending(tx, job, dependencies.downstream_jobs(tx, job.name))
     if job.state is JobState.SUCCEEDED:
         receipts.note_inputs_consumed(tx, job)
     dependencies.review(tx, [job.name])

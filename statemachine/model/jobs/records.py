@@ -336,6 +336,7 @@ scheduled = jobs.index("scheduled", lambda job: job.is_scheduled or None)
 specs = app.table("specs", JobSpec, key=tuple[str, int])
 """The spec of each iteration. The row after a batch job's current one holds an edit that waits for the next run."""
 specs_by_file_set = specs.index("file_set", lambda spec: spec.stored_files.manifest if spec.stored_files else None)
+notifying_specs = specs.index("notifying", lambda spec: bool(spec.notify) or None)
 owners = app.table("owners", Owner)
 turns = app.table("turns", Turn)
 """The last turn of each job that has had one. The row with an empty key has the latest of all."""
@@ -388,6 +389,7 @@ def spec_for_runner(view: View, job: str, iteration: int) -> JobSpec:
         lost_after=DEFAULT_LOST_AFTER,
         max_failures=None,
         operator_role=None,
+        notify=(),
         priority=0,
     )
 

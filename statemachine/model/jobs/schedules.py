@@ -17,6 +17,7 @@ from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.errors import TooLarge
 from statemachine.kernel.steps import TooMuchWork
 from statemachine.model import events
+from statemachine.model.alerts import triggers
 from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import change_record, dependencies, iterations, records as jobs
 from statemachine.model.jobs.records import JobRecord, JobState, Trigger
@@ -92,6 +93,7 @@ def fire(tx: Transaction, name: str, seen: ScheduleState, following: Due) -> Non
     if tx.get(schedule_states, name) != seen or change_record.current(tx):
         return
     tx.put(schedule_states, name, ScheduleState(seen.schedule, tx.now, following))
+    triggers.note_due(tx, jobs.resolve(tx, name), (seen.due and seen.due.at) or tx.now, was_queued=seen.queued)
     _run_or_hand_over(tx, name, is_queued=False)
 
 
@@ -129,6 +131,8 @@ def settle_overlap(tx: Transaction, head: str, is_busy: bool) -> bool:
             f"came due while it was running, so the run was {_OVERLAP_RESULTS[overlap]}",
             code=f"run_{_OVERLAP_RESULTS[overlap]}",
         )
+    if overlap == "skip":
+        triggers.note(tx, jobs.resolve(tx, head), "skipped", "skipped a scheduled run, as its last run has not ended")
     return overlap not in _OVERLAP_RESULTS
 
 

@@ -1,27 +1,14 @@
 """Secrets for tasks. No query returns a value: a gateway gives one only to the node of a live task that uses it."""
 
-from statemachine.kernel import App, Record, Steps, Transaction, View
+from statemachine.kernel import Record, Steps, Transaction, View
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooLarge
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import collect
 from statemachine.model.jobs import change_record, records as jobs, schedules, tasks
+from statemachine.model.jobs.secret_values import MAX_VALUE, Secret, app, secrets
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.names import check_name
 from statemachine.model.texts import quoted
-
-app = App("raftctl.secrets")
-
-MAX_VALUE = 64 * 2**10
-
-
-class Secret(Record):
-    """A stored secret. Its `repr` hides the value, to keep it out of logs and errors."""
-
-    value: bytes
-    version: int
-
-    def __repr__(self) -> str:
-        return "Secret(...)"
 
 
 @public
@@ -31,9 +18,6 @@ class SecretInfo(Record):
     name: str
     version: int
     """The number of values that the secret has had."""
-
-
-secrets = app.table("secrets", Secret, sensitive=True)
 
 
 def check(name: str, value: bytes) -> None:
@@ -74,7 +58,7 @@ def check_unused(view: View, name: str) -> Steps[None]:
     """Raise `Conflict` if a job that is unfinished or recurring uses the named secret."""
 
     def uses_it(job: jobs.JobRecord) -> bool:
-        return any(name in dict(spec.secrets).values() for spec in jobs.specs_to_run(view, job))
+        return any(name in spec.secret_names for spec in jobs.specs_to_run(view, job))
 
     if job := (yield from schedules.find_yet_to_run(view, uses_it)):
         raise Conflict(

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from statemachine.kernel import Record, View, blobs
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model import devices, parameters
+from statemachine.model.alerts import rules as alert_rules
 from statemachine.model.containers.image_names import Reference
 from statemachine.model.names import check_name, in_variable, is_name
 from statemachine.model.resources import MAX_RESOURCES, Resources
@@ -286,6 +287,10 @@ class JobSpec(Record):
     """The parameters of a sweep. If there are any, each item is a row of their values."""
     max_failures: int | None = None
     """The number of failed slots at which the job fails at once. Runners are not sent this field."""
+    notify: tuple[alert_rules.Rule, ...] = ()
+    """Who is told of the job's failures. Runners are not sent this field."""
+    delivery: alert_rules.Delivery | None = None
+    """The alert that this job delivers. Only the cluster makes such a job."""
 
     def written_by(self, *, operator: bool) -> "JobSpec":
         role: Literal["author"] | None = "author" if operator else None
@@ -303,6 +308,11 @@ class JobSpec(Record):
     @property
     def has_files(self) -> bool:
         return bool(self.files or self.stored_files)
+
+    @property
+    def secret_names(self) -> set[str]:
+        """The secrets that the job's tasks and its webhooks use."""
+        return {name for _, name in self.secrets} | {rule.secret for rule in self.notify if rule.secret}
 
     @property
     def disk_names(self) -> tuple[str, ...]:
@@ -430,6 +440,8 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
         yield f"after.{number}", is_name(earlier_job), f"{quoted(earlier_job)} cannot name a job"
     yield from _disk_rules(spec)
     yield from _python_rules(spec)
+    yield from alert_rules.conditions(spec.notify, is_service=spec.service is not None)
+    yield "notify", spec.delivery is None, "only the cluster makes a job that delivers an alert"
     yield "user", spec.container or ":" not in (spec.user or ""), "only a container's user can be given a group"
     yield "user", spec.user is None or _USER.fullmatch(spec.user), "a user is a login name or a number"
     yield "stop.signal", spec.stop_signal in SIGNALS, f"a stop signal is one of {', '.join(SIGNALS)}"

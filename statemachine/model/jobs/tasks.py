@@ -44,6 +44,7 @@ class TaskState(enum.StrEnum):
 
 
 _FINAL_STATES = {TaskState.SUCCEEDED, TaskState.FAILED, TaskState.STOPPED, TaskState.LOST}
+_FAILURES = TaskState.FAILED, TaskState.LOST
 
 TRANSITIONS = {
     TaskState.PENDING: {TaskState.ASSIGNED, TaskState.STOPPED, TaskState.FAILED},
@@ -210,6 +211,13 @@ by_slot = tasks.index("slot", lambda task: (task.job, task.iteration, task.slot,
 by_ordinal = tasks.index(
     "ordinal", lambda task: None if task.ordinal is None else (task.job, task.iteration, task.ordinal)
 )
+failed = tasks.index(
+    "failed",
+    lambda task: (
+        (task.job, task.iteration, task.ordinal) if task.ordinal is not None and task.state in _FAILURES else None
+    ),
+)
+"""The last attempts of the slots that have failed, in the order in which they ended."""
 unread = tasks.index("unread", lambda task: (task.job, task.iteration) if task.is_unread else None)
 carried_over = tasks.index("carried_over", lambda task: task.ran_in and (task.job, task.slot, task.attempt))
 placeable = tasks.index(

@@ -7,6 +7,7 @@ from itertools import islice
 from statemachine.kernel import SECOND, View
 from statemachine.kernel.views import is_full
 from statemachine.model import devices
+from statemachine.model.alerts import views as alert_views
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue
@@ -34,6 +35,7 @@ def all_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
         yield from _batch_reasons(view, job)
     elif not job.state.is_final:
         yield from _service_reasons(view, job, job.rollout)
+    yield from alert_views.reasons(view, job.name)
 
 
 def outcome(job: JobRecord) -> Reason | None:

@@ -135,7 +135,7 @@ def without_task(node: Node, spec: JobSpec, gpus: tuple[devices.Gpu, ...]) -> No
 
 def _needs_upgraded_node(spec: JobSpec) -> bool:
     """Return whether the job sets a field that its node must obey, and that release 0.1 cannot read."""
-    if spec.python:
+    if spec.python or spec.delivery:
         return True
     if spec.inputs or spec.columns:
         return True

@@ -26,6 +26,7 @@ from statemachine.kernel import SECOND, Transaction, View
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.views import is_full
 from statemachine.model import events
+from statemachine.model.alerts import triggers
 from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState, Phase, Rollout, Trigger
@@ -102,6 +103,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
         events.record(
             tx, "job", job.name, f"is steady: {job.slots} of {job.slots} replicas are healthy", code="service_steady"
         )
+        triggers.note_steady(tx, job)
     return jobs.save(tx, job)
 
 
@@ -109,7 +111,8 @@ def _begin(tx: Transaction, job: JobRecord, spec: JobSpec, rollout: Rollout, why
     jobs.store_spec(tx, job, spec.started_by(operator=trigger.is_operator))
     _add_to_history(tx, job, trigger)
     endpoints.publish(tx, spec)
-    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user, code="iteration_began")
+    code = "service_rolled_back" if trigger.cause == "rollback" else "iteration_began"
+    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user, code=code)
     rollout = replace(rollout, phase=Phase.CONVERGING, best=0, deadline=_deadline(tx, spec))
     return jobs.save(tx, replace(job, rollout=rollout, submitted_at=tx.now, disks=spec.disk_names))
 
@@ -147,7 +150,7 @@ def _template(tx: Transaction, job: JobRecord, spec: JobSpec, restart: bool) -> 
 
 def _template_fields(spec: JobSpec) -> JobSpec:
     service = replace(spec.service or Service(), published=(), update=UpdateSpec())
-    return replace(spec, slots=0, service=service, operator_role=None, priority=0)
+    return replace(spec, slots=0, service=service, operator_role=None, priority=0, notify=())
 
 
 def _within_quota(view: View, diff: ServiceDiff) -> ServiceDiff:
@@ -183,6 +186,7 @@ def _next_task(tx: Transaction, job: JobRecord, replica: ServiceSlot) -> Task:
             f"keeps failing in slot {replica.slot}: {last.reason or last.state}",
             code="service_crash_loop",
         )
+        triggers.note(tx, job, "crash_loop", f"is in a crash loop: slot {replica.slot} keeps failing", [last])
     attempt = 1 + max((task.attempt for task in replica.ended + replica.stopping + replica.outdated), default=0)
     task = Task(new_id(tx), job.name, job.iteration, replica.slot, attempt, failures, only_on=replica.only_on)
     not_before = tx.clock + back_off(failures) if failures else None
@@ -252,9 +256,12 @@ def _time_out(tx: Transaction, job: JobRecord) -> JobRecord:
     why = f"no more of its new tasks became healthy within {update.timeout:g}s"
     if error := first_error(tx, job):
         why += f" ({error})"
+    failed = [each.ended[-1] for each in compute_diff(tx, job).needed if each.ended and not each.is_up]
     if job.rollout.is_updating and update.on_failure == "rollback":
+        triggers.note(tx, job, "rolled_back", f"was rolled back: {why}", failed)
         return roll_back(tx, job, why, Trigger(cause="rollback"), is_failure=True)
     events.record(tx, "warning", job.name, f"has stalled: {why}", code="service_stalled")
+    triggers.note(tx, job, "stalled", f"has stalled: {why}", failed)
     return replace(job, rollout=replace(job.rollout, phase=Phase.STALLED, deadline=None))
 
 

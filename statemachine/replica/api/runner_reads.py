@@ -13,6 +13,7 @@ from statemachine.kernel import View, blobs
 from statemachine.kernel.commands import Query
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.records import encode
+from statemachine.model.alerts import document
 from statemachine.model.jobs import records as jobs, tasks, views as job_views
 from statemachine.model.jobs.spec import JobSpec
 
@@ -36,6 +37,9 @@ class RunnerReads:
             is_allowed = any(arguments.address in self._chunks_of(spec) for spec in specs)
         elif query is job_views.story:
             is_allowed = tasks.resolve(view, arguments.reference).node == node_id
+        elif query is document.compose or query is document.stderr_source:
+            task = tasks.resolve(view, arguments.task_id)
+            is_allowed = task.node == node_id and not task.state.is_final
         else:
             return
         if not is_allowed:

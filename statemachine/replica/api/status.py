@@ -11,6 +11,7 @@ from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Error
 from statemachine.kernel.steps import in_slices
 from statemachine.kernel.views import freeze
+from statemachine.model.alerts import views as alert_views
 from statemachine.model.cluster import disk_space, gateways, nodes, record as cluster, rotation, trust
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.jobs import iterations
@@ -78,6 +79,9 @@ class StatusReporter:
         if names := iterations.near_unread_budget(view):
             warning = f"unread results are holding these jobs back, or soon will: {rotation.listed(names)}"
             checks.append(HealthCheck("results", True, f"{warning}. Read those, {iterations.UNREAD_ADVICE}"))
+        if names := alert_views.jobs_with_undelivered(view):
+            warning = f"these jobs have alerts that could not be delivered yet: {rotation.listed(names)}"
+            checks.append(HealthCheck("alerts", True, f"{warning}. See `raftctl job why`"))
         return Status(
             node=LocalNode(config.id, config.name, str(config.address), os.getpid(), nodes.MANAGER, state, VERSION),
             leader=engine.leader and nodes.name_of(view, engine.leader),

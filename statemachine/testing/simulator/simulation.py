@@ -20,6 +20,7 @@ from statemachine.testing.simulator.faults import Faults
 from statemachine.testing.simulator.invariants import Invariants, Violated
 from statemachine.testing.simulator.linearizability import find_violation
 from statemachine.testing.simulator.workloads import kv as workload
+from statemachine.testing.simulator.workloads.alerts import AlertWorkload
 from statemachine.testing.simulator.workloads.coordination import LockWorkload, WatchWorkload
 from statemachine.testing.simulator.workloads.disks import DiskWorkload
 from statemachine.testing.simulator.workloads.files import FileWorkload
@@ -55,7 +56,7 @@ def simulate(seed: int) -> Run:
 
     Even seeds have three managers, and odd seeds five. If `seed % 3` is 0 the run has disks, if it is 1 a long outage
     of a runner, and if it is 2 a service. `seed // 2 % 4` picks a shared lock, a semaphore, a barrier or a queue. If
-    `seed % 5` is 2, jobs have stored files, and if it is 4, a pipeline has inputs.
+    `seed % 5` is 1, jobs have alerts, if it is 2, they have stored files, and if it is 4, a pipeline has inputs.
     """
     try:
         with SimulatedCluster(
@@ -63,6 +64,7 @@ def simulate(seed: int) -> Run:
         ) as cluster:
             recipe = RECIPES[seed // 2 % len(RECIPES)]
             loads = {"with_outage": seed % 3 == 1, "with_service": seed % 3 == 2, "with_files": seed % 5 == 2}
+            loads["with_alerts"] = seed % 5 == 1
             return _run(cluster, 5 if seed % 2 else 3, recipe, with_pipeline=seed % 5 == 4, **loads)
     except Exception as error:
         error.add_note(f"Replay it with: python -m statemachine.testing --first {seed} --seeds 1")
@@ -88,6 +90,7 @@ def _run(
     with_outage: bool,
     with_service: bool,
     with_files: bool,
+    with_alerts: bool,
     with_pipeline: bool,
 ) -> Run:
     invariants = Invariants(cluster)
@@ -99,12 +102,13 @@ def _run(
     disk_load = DiskWorkload(cluster, invariants) if cluster.with_disks else None
     file_load = FileWorkload(cluster, invariants) if with_files else None
     pipeline_load = PipelineWorkload(cluster, invariants) if with_pipeline else None
+    alert_load = AlertWorkload(cluster) if with_alerts else None
     cluster.form(managers, node_ttl=cluster.random.choice(_NODE_TTLS_WITH_DISKS if disk_load else _NODE_TTLS))
     for _ in range(_RUNNERS):
         cluster.complete(cluster.join(cluster.managers()[0], role=nodes.RUNNER))
     if with_outage:
         OutageWorkload(cluster).run()
-    optional_loads = [each for each in (service_load, disk_load, file_load, pipeline_load) if each]
+    optional_loads = [each for each in (service_load, disk_load, file_load, pipeline_load, alert_load) if each]
     for load in optional_loads:
         load.start()
     kv_load, faults = workload.KvWorkload(cluster, pause=0.3), Faults(cluster, invariants)
@@ -131,6 +135,8 @@ def _run(
     _require_recovery(cluster, 4, job_load.have_all_ended, "some job did not end")
     if service_load:
         _require_recovery(cluster, 4, service_load.has_full_count, "the service did not end with exactly its count")
+    if alert_load:
+        _require_recovery(cluster, 10, alert_load.has_notified_every_run, "some run was not notified")
     if disk_load:
         _require_recovery(cluster, 1, disk_load.is_cleaned_up, "a lease or a volume was left behind")
     _require_recovery(cluster, 1, group.has_expired, "a lease on keys did not expire")

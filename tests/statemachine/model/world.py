@@ -8,6 +8,7 @@ from statemachine.kernel import blobs, errors, journal
 from statemachine.kernel.records import encode
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import events
+from statemachine.model.alerts import pipelines as pipeline_alerts
 from statemachine.model.builtin import APPS
 from statemachine.model.cluster import heartbeats, join, nodes, restore, upgrades
 from statemachine.model.cluster.join import JoinRequest
@@ -56,6 +57,7 @@ class World(Bench):
         blobs.count_references,
         history.prune_history,
         input_gate.release_held_tasks,
+        pipeline_alerts.report_stages,
     )
 
     def __init__(self, *, upgraded=True, apps=()):

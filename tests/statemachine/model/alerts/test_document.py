@@ -1,0 +1,63 @@
+"""What a task printed cannot ping a channel, leave its code block, or give away a secret."""
+
+import base64
+import random
+
+import pytest
+
+from statemachine.model.alerts import document
+from statemachine.model.jobs import secrets
+from statemachine.model.jobs.tasks import TaskState
+from tests.statemachine.model.alerts.world import HOOK, URL
+
+VALUE = b"first-line-of-the-key\nsecond/line+of=the-key\n"
+
+
+@pytest.fixture
+def compose(world):
+    world.call(secrets.put, "key", VALUE)
+    world.start(notify=HOOK, secrets=(("KEY", "key"),))
+    world.report(world.running()[0], TaskState.FAILED, reason="cannot run <!here> first-line-of-the-key")
+    world.step_alerts()
+    return lambda stderr: world.document(world.senders()[0], stderr)
+
+
+def test_output_is_inert_in_the_text_and_exact_in_the_facts(compose):
+    output = "``` <!channel> @everyone <https://evil.test|click> & more"
+
+    sent = compose(output.encode() + b"\x1b[31m\xff\n")
+
+    heading, block, after = sent["text"].split("```")
+    assert ("job has failed" in heading, after) == (True, "")
+    assert [each for each in ("<", ">", "@e", "& ", "\x1b") if each in block] == []
+    assert sent["raftctl"]["stderr"] == output + "?[31m\ufffd"
+
+
+@pytest.mark.parametrize(
+    "printed", [VALUE, VALUE[22:], repr(VALUE).encode(), base64.b64encode(VALUE.strip()), URL.encode()]
+)
+def test_a_secret_is_hidden_wherever_the_excerpt_begins(compose, printed):
+    for padding in range(1920, 2001, 4):
+        sent = str(compose(b"before " + printed + b"." * padding))
+
+        assert [part for part in ("the-key", "hidden-token", "dGhlLWtl", "aGUta2V5", "ZS1rZXk") if part in sent] == []
+
+
+def test_output_is_left_out_once_a_secret_has_changed(world, compose):
+    world.call(secrets.put, "key", b"another")
+
+    assert compose(VALUE)["raftctl"]["stderr"] is None
+
+
+def test_an_alert_says_so_if_the_output_cannot_be_read(compose):
+    assert "stderr is not available" in compose(None)["text"]
+
+
+def test_any_output_gives_a_text_that_every_receiver_takes(compose):
+    seeded = random.Random(0)
+    for _ in range(40):
+        pieces = seeded.choices([b"&", b"`", b"@", b"\n", b"\0", b"\xf0\x9f", b"word" * 50], k=seeded.randrange(3000))
+        text = compose(b"".join(pieces))["text"]
+
+        assert len(text) <= document.MAX_TEXT
+        assert (text.count("`"), "\0" in text) == (6, False)
