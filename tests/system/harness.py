@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import statemachine as sm
+from raftctl.runner.task_directory import TaskDirectory
 from tests.system.processes import TIMEOUT, Family, eventually, is_alive
 
 __all__ = ["RAFTCTL", "TIMEOUT", "Cluster", "Node", "eventually", "is_alive"]
@@ -180,6 +181,8 @@ class Cluster:
 
     def close(self):
         self.processes.end()
+        for link in (link for node in self._made for link in node.data_dir.glob("*/*/work") if link.is_symlink()):
+            TaskDirectory(link.parent).remove_work()  # Another user's task works outside the data directory.
 
     def node(self, name=None, *, data_dir=None, listen=None, prefix=()):
         """A node that is not set up yet. Names go n1, n2 and so on."""

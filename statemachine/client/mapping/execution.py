@@ -263,9 +263,10 @@ class Execution:
                             self._start_copy(chunk, task)
                     if self._progress.is_enabled:
                         reason = (await self._jobs.inspect(chunk.job)).reason
-            done = sum(len(each.inputs) for each in self._chunks[self._head + 1 :] if each.ending)
-            done += self._chunks[self._head].inputs.stop if self._chunks[self._head].ending else self._given
-            self._progress.update(self._name, done, self._payload.count, reason)
+            if self._progress.is_enabled:
+                done = sum(len(each.inputs) for each in self._chunks[self._head + 1 :] if each.ending)
+                done += self._chunks[self._head].inputs.stop if self._chunks[self._head].ending else self._given
+                self._progress.update(self._name, done, self._payload.count, reason)
 
     def _start_copy(self, chunk: _Chunk, task: TaskInfo) -> None:
         if chunk.copy:

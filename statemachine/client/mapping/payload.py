@@ -10,7 +10,6 @@ import py_compile
 import re
 import shutil
 import sys
-import tempfile
 import types
 from array import array
 from bisect import bisect_left
@@ -21,10 +20,13 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from statemachine.client.mapping import local_modules, worker
+from statemachine.client.mapping.temporary_folder import temporary_folder
 from statemachine.kernel.errors import Error, Invalid, TooLarge
 
 SHARED_FOLDER = "raftctl-map"
-MAX_CHUNKS = 5000
+MAX_CHUNKS = 100_000
+_MAX_CHOSEN_CHUNKS = 5000
+"""The most chunks of a map that has no `chunksize`."""
 _CHUNKS_PER_TASK_AT_ONCE = 8
 """How many chunks there are for each task that can run at once.
 
@@ -90,8 +92,8 @@ class Payload:
         if not callable(function) or not iterables:
             raise Invalid("`map` takes a function, and then one iterable for each of its arguments")
         self._function, self._iterables, self._codec = function, iterables, _Recorder()
-        self._temporary = tempfile.TemporaryDirectory(prefix="raftctl-map-", ignore_cleanup_errors=True)
-        self.folder, self.arity = Path(self._temporary.name), len(iterables)
+        self._temporary = contextlib.ExitStack()
+        self.folder, self.arity = self._temporary.enter_context(temporary_folder()), len(iterables)
         self.name: str = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
         self._offsets = array("q", [0])
 
@@ -101,7 +103,7 @@ class Payload:
         return len(self._offsets) - 1
 
     def close(self) -> None:
-        self._temporary.cleanup()
+        self._temporary.close()
 
     def write(self) -> None:
         """Read the iterables to their end, and pickle the inputs and the function."""
@@ -202,8 +204,8 @@ def plan_chunks(offsets: Sequence[int], chunksize: int | None, tasks_at_once: in
         if count > chunksize * MAX_CHUNKS:
             raise TooLarge(f"a map may have {MAX_CHUNKS:,} chunks.\nPass a `chunksize` of {-(-count // MAX_CHUNKS):,}.")
         return [range(first, min(first + chunksize, count)) for first in range(0, count, chunksize)]
-    size = -(-count // min(_CHUNKS_PER_TASK_AT_ONCE * tasks_at_once, MAX_CHUNKS // 2))
-    room, chunks, first = max(_CHUNK_BYTES, 4 * offsets[-1] // MAX_CHUNKS), [], 0
+    size = -(-count // min(_CHUNKS_PER_TASK_AT_ONCE * tasks_at_once, _MAX_CHOSEN_CHUNKS // 2))
+    room, chunks, first = max(_CHUNK_BYTES, 4 * offsets[-1] // _MAX_CHOSEN_CHUNKS), [], 0
     while first < count:
         end = bisect_left(offsets, offsets[first] + room, first + 1, min(first + size, count))
         chunks.append(range(first, end))

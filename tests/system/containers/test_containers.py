@@ -157,6 +157,16 @@ def test_a_container_gets_its_own_file_which_is_deleted_when_it_ends(three, mana
     assert [os.listdir(work) for task in tasks for work in three.root.glob(f"*/tasks/{task}/work")] == [[], []]
 
 
+def test_a_containers_user_gets_the_results_of_a_container_on_another_node(three, manager):
+    options = "--image", IMAGE, "--user", "app"
+    source, target = (("--node", node.name) for node in three.runners)
+    manager.run("run", "--name", "maker", *options, *source, "--output", "out", "--", "sh", "-c", "echo made >out")
+
+    script = "echo more >>inputs/maker/0/out; cat inputs/maker/0/out"
+
+    assert manager.run("run", "--input", "maker", *options, *target, "--", "sh", "-c", script).stdout == "made\nmore\n"
+
+
 def test_a_user_id_that_is_too_large_is_the_reason(three, manager):
     task, _ = finish(manager, user=str(2**32))
 

@@ -269,6 +269,29 @@ def test_the_job_stops_when_its_caller_is_interrupted_or_killed(node, client, na
     assert client.jobs.wait(name, TIMEOUT).state == "stopped"
 
 
+def test_the_next_map_deletes_a_killed_callers_folder_but_not_a_live_ones(node, tmp_path):
+    text = "import time\ndef inputs():\n print(flush=True)\n yield time.sleep(600)\nlist(cluster.map(str, inputs()))"
+    with script(node, tmp_path, text) as live:
+        try:
+            live.stdout.readline()
+            (kept,) = tmp_path.glob("raftctl-map-*")
+            with script(node, tmp_path, text) as killed:
+                killed.stdout.readline()
+                killed.kill()
+
+            with script(node, tmp_path, "list(cluster.map(abs, []))") as later:
+                assert later.wait(TIMEOUT) == 0
+        finally:
+            live.kill()
+
+    assert list(tmp_path.glob("raftctl-map-*")) == [kept]
+
+
+def test_a_timeout_for_each_of_many_inputs_is_accepted(client, name):
+    assert next(client.map(abs, range(-1, 5001), timeout=600, name=name, concurrency=1)) == 1
+    assert client.jobs.inspect(name).slots == 5002
+
+
 def test_a_dead_nodes_running_chunks_and_unread_results_are_made_again(cluster, tmp_path, name):
     manager, runner = cluster.add("--cpu", "2", "--node-ttl", "2s"), cluster.add_runner("--cpu", "2")
     manager.run("node", "cordon", manager.name)

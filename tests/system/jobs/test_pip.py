@@ -10,8 +10,12 @@ from hashlib import sha256
 import pytest
 
 import statemachine as sm
+from tests.system.faults.conftest import mount
+from tests.system.faults.disks import MediumDisk
 from tests.system.harness import TIMEOUT, Cluster, eventually
 from tests.system.jobs.package_index import PASSWORD, Index, point_at, source_package, wheel
+
+__all__ = ["mount"]
 
 pytestmark = pytest.mark.thorough
 
@@ -28,9 +32,6 @@ def own(tmp_path_factory, index):
         point_at(made, index.url("private"))
         made.add("--cpu", "8")
         yield made
-        for link in made.root.glob("*/*/*/work"):
-            if link.is_symlink():
-                shutil.rmtree(link.readlink().parent, ignore_errors=True)
 
 
 @pytest.fixture
@@ -196,3 +197,16 @@ def test_a_mapped_function_has_the_packages_although_the_index_lacks_cloudpickle
     assert list(client.map(version, range(2), pip=["iota"])) == [(0, "3.0"), (1, "3.0")]
     with pytest.raises(sm.Error, match="absent"):
         list(client.map(version, range(2), pip=["absent"]))
+
+
+def test_a_build_that_fills_the_disk_fails_its_task_and_gives_the_space_back(cluster, mount, index):
+    disk = mount(MediumDisk)
+    point_at(cluster, index.url("private"))
+    node = cluster.add(data_dir=disk.path / "node")
+    fill = "import os, sys; sys.exit(os.system('cat /dev/zero > big') > 0)"
+    index.add(source_package("greedy", fill), wheel("modest", "1.0"))
+
+    assert "space" in node.run("run", "--pip", "greedy", "true", code=1).stderr
+
+    assert python(node, "modest", "import modest; print(modest.VERSION)") == "1.0"
+    assert disk.free_mib() > 150

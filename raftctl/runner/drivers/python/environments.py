@@ -1,6 +1,6 @@
 """A node's virtual environments: one for each set of requirements and Unix user, shared by the tasks that need it.
 
-Each environment is a `TaskDirectory` in the data directory's `python/`, with a random name that is never used again.
+Each environment is a `TaskDirectory` in the data directory's `environments/`, under a name that is never used again.
 Its file `ready` is written only after the build has succeeded and been synced, and a directory without that file is
 never used. `ready` holds a fingerprint of the environment's files, which is checked before each task starts. If a task
 has changed them, later tasks get a new environment, and the old one is deleted once its tasks have ended.

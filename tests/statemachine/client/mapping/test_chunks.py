@@ -36,4 +36,4 @@ def test_every_input_is_in_one_chunk_and_the_limit_is_never_passed():
         chunks = plan_chunks([0, *accumulate(input_bytes)], None, chance.choice([1, 8, 10_000]))
 
         assert [number for chunk in chunks for number in chunk] == list(range(len(input_bytes)))
-        assert all(chunks) and len(chunks) <= MAX_CHUNKS
+        assert all(chunks) and len(chunks) <= 5000
