@@ -86,9 +86,11 @@ def available(offered: tuple[Gpu, ...], held: tuple[Gpu, ...], wanted: int = 1) 
 
     A CUDA program cannot count on using more than one MIG instance, so those suit only a task that needs one GPU.
     """
-    free = [gpu for gpu in offered if gpu not in held and (wanted == 1 or not gpu.is_mig)]
-    withdrawn = [gpu for gpu in held if gpu not in offered]
-    return tuple(gpu for gpu in free if not any(map(gpu.overlaps, withdrawn)))
+    taken = frozenset(held)
+    free = [gpu for gpu in offered if gpu not in taken and (wanted == 1 or not gpu.is_mig)]
+    for withdrawn in taken.difference(offered):
+        free = [gpu for gpu in free if not gpu.overlaps(withdrawn)]
+    return tuple(free)
 
 
 def plus(counts: Counts, more: Counts) -> Counts:

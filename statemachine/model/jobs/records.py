@@ -312,9 +312,10 @@ class Owner(Record):
 
 
 class Turn(Record):
-    """When a job last had a task placed, as a number that is larger for a later placement."""
+    """When a job last had a task placed, as a number that is larger for a later placement, and as a Unix time."""
 
     number: int
+    at: float = 0
 
 
 class JobCounts(Record):
@@ -505,7 +506,7 @@ def record_turns(tx: Transaction, names: Collection[str]) -> None:
     if names and upgrades.is_done(tx):
         last = tx.get(turns, "") or Turn(0)
         for name in names:
-            tx.put(turns, name, last := Turn(last.number + 1))
+            tx.put(turns, name, last := Turn(last.number + 1, tx.now))
         tx.put(turns, "", last)
 
 

@@ -28,7 +28,7 @@ def reason(view: View, job: JobRecord) -> Reason | None:
     ranked = ((jobs.current_spec(view, each).priority, each) for each in islice(waiting, _JOBS_EXAMINED))
     ahead = [(level, each) for level, each in ranked if (level, job.running) >= (spec.priority, each.running)]
     usable = [node for node in view.values(nodes.nodes) if is_eligible(node, spec)] if ahead else []
-    has_room = any(not refusal(node, spec, view.get(disk_space.by_node, node.id)) for node in usable)
+    with_room = [node for node in usable if not refusal(node, spec, view.get(disk_space.by_node, node.id))]
     seen: set[object] = set()
     for level, other in sorted(ahead, key=lambda pair: (-pair[0], pair[1].running, pair[1].submitted_at)):
         theirs = confinement.spec_to_place(view, other)
@@ -37,7 +37,7 @@ def reason(view: View, job: JobRecord) -> Reason | None:
         if any(refusal(node, theirs, None) in (None, Refusal.NO_ROOM) for node in usable):
             if level > spec.priority:
                 return Reason("behind_other_job", f"it waits behind job {other.name}, which has priority {level}")
-            if has_room:
+            if not other.running and any(refusal(node, theirs, None) is Refusal.NO_ROOM for node in with_room):
                 return Reason("behind_other_job", f"it waits behind job {other.name}, for which room is kept free")
             return Reason("taking_turns", f"it takes turns with job {other.name}, which has the same priority")
         seen.add(demands(theirs))

@@ -9,7 +9,6 @@ The scheduler's state is in the leader's memory only, and a new leader builds it
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain, islice
 
 from msgspec.structs import replace
@@ -85,7 +84,7 @@ class Scheduler:
         self._spaces: dict[str, DiskSpace | None] = {}
         self._queues: dict[object, _JobQueue] = {}
         self._turns: Turns[_JobQueue] = Turns()
-        self._reservations = Reservations(self._is_full, self._turns.is_waiting)
+        self._reservations = Reservations(self._nodes, self._refusal, self._turns.is_waiting)
         self._node_turns: dict[str, int] = {}
         self.awaited: list[str] = []
         """The jobs for which the last plan left room, because they are about to create tasks. Reconcile them next."""
@@ -94,6 +93,7 @@ class Scheduler:
         self._set_node(node_id, view.get(nodes.nodes, node_id), view.get(disk_space.by_node, node_id))
 
     def note_job(self, view: View, name: str) -> None:
+        self._reservations.release(name)
         if (job := view.get(jobs.jobs, name)) is None:
             self._turns.forget(name)
             return
@@ -115,7 +115,7 @@ class Scheduler:
         with_room = [queue for queue in self._turns.sizes if queue.candidates]
         self._reservations.begin_plan()
         self.awaited = []
-        for priority, (running, _, _, name), queue in self._turns.in_order(closed) if with_room else ():
+        for priority, (running, *_, name), queue in self._turns.in_order(closed) if with_room else ():
             if priority < floor and queue.spec.needs != Resources():
                 closed.add(queue)
                 continue
@@ -127,7 +127,9 @@ class Scheduler:
             if task and node_id:
                 placements.append((task, node_id))
                 job_work += 0 if served[name] else _work_for_job(job)
+                job_work += queue.spec.gpus and 1 + queue.spec.gpus // 4
                 served[name] += 1
+                self._reservations.release(name)
                 self._node_turns[node_id] = self._turns.serve(name)
                 self._set_node(node_id, with_task(self._nodes[node_id], queue.spec), self._spaces[node_id])
             elif task:
@@ -158,8 +160,7 @@ class Scheduler:
 
         def unreserved(node_ids: Iterable[str | None]) -> Iterator[str]:
             with_room = (self._nodes[each] for each in node_ids if each and each in queue.ranks)
-            forbid = partial(self._reservations.forbid, view, spec=queue.spec, priority=priority, nodes=self._nodes)
-            return (node.id for node in with_room if not forbid(node))
+            return (node.id for node in with_room if not self._reservations.forbid(view, node, queue.spec, priority))
 
         left, unplaced = allowance(view, job), None
         if job.disks and disk_queue.obstacle(view, job):
@@ -205,9 +206,9 @@ class Scheduler:
             lacking.clear()
         return (node_id for *_, node_id in queue.candidates if node_id not in lacking)
 
-    def _is_full(self, node_id: str, spec: JobSpec) -> bool:
+    def _refusal(self, node_id: str, spec: JobSpec) -> Refusal | None:
         node = self._nodes.get(node_id)
-        return node is not None and refusal(node, spec, self._spaces[node_id]) is Refusal.NO_ROOM
+        return refusal(node, spec, self._spaces[node_id]) if node else Refusal.NOT_READY
 
     def _set_node(self, node_id: str, node: Node | None, space: DiskSpace | None) -> None:
         if (node, space) == (self._nodes.get(node_id), self._spaces.get(node_id)):

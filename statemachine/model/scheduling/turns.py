@@ -22,8 +22,9 @@ class Place(NamedTuple):
     """A job's sort key among the jobs of its user and priority."""
 
     running: int
+    since: float
+    """The Unix time at which the job was last served, or else submitted. So new jobs cannot keep going first."""
     turn: int
-    submitted_at: float
     name: str
 
 
@@ -51,7 +52,7 @@ class Turns(Generic[Q]):
         self._entries: dict[str, _Entry[Q]] = {}
         self._shares: dict[tuple[int, str], _Share[Q]] = {}
         self._user_turns: dict[str, int] = {}
-        self._last = 0
+        self._last, self._latest = 0, 0.0
         self.sizes: dict[Q, int] = {}
         """The number of waiting jobs in each queue that has any."""
 
@@ -65,7 +66,8 @@ class Turns(Generic[Q]):
         self._last, self._user_turns[user] = max(self._last, turn), max(self._user_turns.get(user, 0), turn)
         if not job.is_over:
             share = self._shares.get((priority, user)) or _Share(priority, user)
-            place = Place(job.running, turn, job.submitted_at, job.name)
+            since = max(job.submitted_at, stored.at if stored else 0, old.place.since if old else 0)
+            place, self._latest = Place(job.running, since, turn, job.name), max(self._latest, since)
             self._add(_Entry(share, place, 0 if job.rollout else job.running, queue))
 
     def forget(self, name: str) -> _Entry[Q] | None:
@@ -88,7 +90,7 @@ class Turns(Generic[Q]):
         """Count one more task of a waiting job, which ends its turn and its user's. Return the turn's number."""
         share, place, counted, queue = self._entries[name]
         self._last = self._user_turns[share.user] = self._last + 1
-        served = Place(place.running + 1, self._last, place.submitted_at, name)
+        served = Place(place.running + 1, self._latest, self._last, name)
         assert queue is not None
         share.waiting[queue].remove(place)
         share.waiting[queue].add(served)

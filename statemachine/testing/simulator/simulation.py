@@ -29,6 +29,7 @@ from statemachine.testing.simulator.workloads.outages import OutageChecker, Outa
 from statemachine.testing.simulator.workloads.pipelines import PipelineWorkload
 from statemachine.testing.simulator.workloads.ranges import GroupHistory, RangeWorkload
 from statemachine.testing.simulator.workloads.recipes import RECIPES, RecipeWorkload
+from statemachine.testing.simulator.workloads.scheduling import SchedulingWorkload
 from statemachine.testing.simulator.workloads.services import ServiceWorkload
 
 FAULT_SECONDS = 10.0
@@ -56,7 +57,8 @@ def simulate(seed: int) -> Run:
 
     Even seeds have three managers, and odd seeds five. If `seed % 3` is 0 the run has disks, if it is 1 a long outage
     of a runner, and if it is 2 a service. `seed // 2 % 4` picks a shared lock, a semaphore, a barrier or a queue. If
-    `seed % 5` is 1, jobs have alerts, if it is 2, they have stored files, and if it is 4, a pipeline has inputs.
+    `seed % 5` is 1, jobs have alerts, if it is 2, they have stored files, if it is 3, they have GPUs and priorities,
+    and if it is 4, a pipeline has inputs.
     """
     try:
         with SimulatedCluster(
@@ -64,7 +66,7 @@ def simulate(seed: int) -> Run:
         ) as cluster:
             recipe = RECIPES[seed // 2 % len(RECIPES)]
             loads = {"with_outage": seed % 3 == 1, "with_service": seed % 3 == 2, "with_files": seed % 5 == 2}
-            loads["with_alerts"] = seed % 5 == 1
+            loads |= {"with_alerts": seed % 5 == 1, "with_gpus": seed % 5 == 3}
             return _run(cluster, 5 if seed % 2 else 3, recipe, with_pipeline=seed % 5 == 4, **loads)
     except Exception as error:
         error.add_note(f"Replay it with: python -m statemachine.testing --first {seed} --seeds 1")
@@ -91,6 +93,7 @@ def _run(
     with_service: bool,
     with_files: bool,
     with_alerts: bool,
+    with_gpus: bool,
     with_pipeline: bool,
 ) -> Run:
     invariants = Invariants(cluster)
@@ -103,12 +106,15 @@ def _run(
     file_load = FileWorkload(cluster, invariants) if with_files else None
     pipeline_load = PipelineWorkload(cluster, invariants) if with_pipeline else None
     alert_load = AlertWorkload(cluster) if with_alerts else None
+    gpu_load = SchedulingWorkload(cluster, invariants) if with_gpus else None
     cluster.form(managers, node_ttl=cluster.random.choice(_NODE_TTLS_WITH_DISKS if disk_load else _NODE_TTLS))
     for _ in range(_RUNNERS):
         cluster.complete(cluster.join(cluster.managers()[0], role=nodes.RUNNER))
     if with_outage:
         OutageWorkload(cluster).run()
-    optional_loads = [each for each in (service_load, disk_load, file_load, pipeline_load, alert_load) if each]
+    optional_loads = [
+        each for each in (service_load, disk_load, file_load, pipeline_load, alert_load, gpu_load) if each
+    ]
     for load in optional_loads:
         load.start()
     kv_load, faults = workload.KvWorkload(cluster, pause=0.3), Faults(cluster, invariants)

@@ -77,8 +77,44 @@ MUTATIONS = [
     Mutation(
         "test_a_large_task_is_not_starved_by_a_job_of_small_ones",
         "model/scheduling/scheduler.py",
-        "must_yield and",
-        "False and",
+        "if not self._reservations.forbid(",
+        "if True or self._reservations.forbid(",
+    ),
+    Mutation(
+        "test_each_task_gets_gpus_of_its_own_whatever_the_number_of_cores",
+        "model/devices.py",
+        "gpu not in taken and ",
+        "",
+    ),
+    Mutation(
+        "test_a_held_gpu_is_not_granted_again_when_the_nodes_devices_change",
+        "model/devices.py",
+        "if not gpu.overlaps(withdrawn)",
+        "if True",
+    ),
+    Mutation(
+        "test_room_waits_for_an_urgent_job_that_has_yet_to_create_its_next_tasks",
+        "model/scheduling/scheduler.py",
+        "floor = max(floor, priority)",
+        "pass",
+    ),
+    Mutation(
+        "test_users_take_turns_at_a_single_slot_and_then_their_jobs",
+        "model/scheduling/ready_gate.py",
+        "jobs.record_turns(self._tx, self.jobs)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_job_that_has_had_a_turn_is_not_starved_by_ever_newer_jobs",
+        "model/scheduling/turns.py",
+        "Place(job.running, since,",
+        "Place(job.running, 0.0,",
+    ),
+    Mutation(
+        "test_a_large_task_gets_a_node_whichever_tasks_of_two_users_end",
+        "model/scheduling/reservations.py",
+        "if holder and holder.spec",
+        "if False and holder.spec",
     ),
     Mutation(
         "test_the_gate_refuses_a_second_holder_and_one_that_jumps_the_line",

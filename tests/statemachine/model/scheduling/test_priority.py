@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from random import Random
 
 import pytest
 
@@ -18,6 +19,18 @@ HALF, WHOLE = Resources(500), Resources(2000)
 
 def sweep(world, name, needs=CORE, **fields):
     world.start(name, **{"slots": 100, "concurrency": 100} | fields, needs=needs)
+
+
+def start_as(world, user, name, **fields):
+    world.caller = f"user:{user}"
+    world.submit(name, **fields)
+    world.caller = None
+    world.settle()
+
+
+def at(world, second):
+    """Give the commands from now on this time."""
+    world.apply = partial(type(world).apply, world, now=NOW + second)
 
 
 def running(world):
@@ -71,9 +84,7 @@ def test_users_take_turns_at_a_single_slot_and_then_their_jobs(world, elections)
     world.call(nodes.cordon, "a", True)
     world.join("b", role=nodes.RUNNER)
     for user, name in ("alice", "a1"), ("alice", "a2"), ("alice", "a3"), ("bob", "b1"):
-        world.caller = f"user:{user}"
-        sweep(world, name, WHOLE, slots=9)
-        world.caller = None
+        start_as(world, user, name, needs=WHOLE, slots=9)
     order = list(running(world))
 
     for _ in range(7):
@@ -89,9 +100,7 @@ def test_a_user_with_many_jobs_gets_no_more_room_than_one_with_few(world):
     world.join("b", role=nodes.RUNNER, cores=8)
     world.call(nodes.cordon, "b", True)
     for user, name in (*(("alice", f"a{number}") for number in range(8)), ("bob", "b")):
-        world.caller = f"user:{user}"
-        sweep(world, name, slots=1 if user == "alice" else 9)
-        world.caller = None
+        start_as(world, user, name, needs=CORE, slots=1 if user == "alice" else 9, concurrency=9)
 
     world.call(nodes.cordon, "b", False)
     world.settle()
@@ -101,14 +110,11 @@ def test_a_user_with_many_jobs_gets_no_more_room_than_one_with_few(world):
 
 @pytest.mark.parametrize(("priority", "most"), [(1, 4), (0, 8)])
 def test_a_large_task_is_not_starved_by_a_stream_of_small_jobs(world, priority, most):
-    def at(second):
-        world.apply = partial(type(world).apply, world, now=NOW + second)
-
     for number in range(4):
         world.start(f"small-{number}", needs=HALF)
     world.start("large", needs=WHOLE, priority=priority)
     for second in range(1, 100):
-        at(second)
+        at(world, second)
         world.start(f"later-{second}", needs=HALF)
         if "large" in end_one(world):
             break
@@ -201,3 +207,55 @@ def test_a_change_of_a_services_priority_replaces_no_task():
     world.deploy(service(priority=3))
 
     assert world.running() == before
+
+
+def test_a_job_that_has_had_a_turn_is_not_starved_by_ever_newer_jobs(world):
+    sweep(world, "old", WHOLE)
+    world.start("new-0", needs=WHOLE)
+    order = []
+
+    for second in range(1, 7):
+        at(world, second)
+        world.start(f"new-{second}", needs=WHOLE)
+        order += end_one(world)
+
+    assert order.count("old") == 2
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_large_task_gets_a_node_whichever_tasks_of_two_users_end(world, seed):
+    random = Random(seed)
+    for node in "bc":
+        world.join(node, role=nodes.RUNNER)
+    world.call(nodes.cordon, "a", True)
+    for user in "alice", "bob":
+        start_as(world, user, user, needs=Resources(250), slots=1000, concurrency=1000)
+
+    for step in range(220):
+        if step == 20:
+            start_as(world, "alice", "large", needs=WHOLE)
+        if "large" in running(world):
+            return
+        world.report(random.choice(world.running()), "succeeded")
+        world.settle()
+    raise AssertionError("the large task is still waiting")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_reservations_never_keep_each_other_waiting(world, seed):
+    random = Random(seed)
+    for node in "bc":
+        world.join(node, role=nodes.RUNNER)
+        offer(world, "0", "1", node=node)
+    names = [f"j{number}" for number in range(12)]
+
+    while names or world.running():
+        if names and random.random() < 0.7:
+            shape = random.choice([{"slots": 3}, {"slots": 3, "concurrency": 1}, {"mode": "global"}, {}])
+            needs = {"needs": random.choice([HALF, CORE, WHOLE]), "gpus": random.choice([0, 0, 1, 2])}
+            start_as(world, random.choice(["al", "bo"]), names.pop(), priority=random.randrange(2), **shape, **needs)
+        elif placed := world.running():
+            world.report(random.choice(placed), "succeeded")
+            world.settle()
+
+    assert set(world.states().values()) == {"succeeded"}

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from statemachine.kernel import blobs
 from statemachine.kernel.steps import finish
 from statemachine.kernel.transaction import SECOND
+from statemachine.model import devices
 from statemachine.model.cluster import (
+    heartbeats,
     nodes,
     record as cluster,
 )
@@ -239,6 +241,37 @@ def one_task_of_each_job(world):
     for number in range(scheduler.MAX_PLACEMENTS):
         nodes.save(world.transaction(), replace(world.node(f"r{number}"), used=Resources()))
     return (world.plan(),)
+
+
+MOST_DEVICES = devices.Devices(
+    tuple(devices.Gpu(str(number), f"GPU-{number:036}") for number in range(devices.MAX_GPUS)),
+    tuple((f"resource-{number:02}", devices.MAX_COUNT) for number in range(devices.MAX_COUNTED)),
+)
+given(heartbeats.report_devices, "a", MOST_DEVICES)
+
+
+def _ask_for_devices(world, gpus):
+    for number in range(scheduler.MAX_PLACEMENTS):
+        nodes.save(world.transaction(), replace(world.node(f"r{number}"), offered=MOST_DEVICES))
+    world.submit("gpus", slots=1000, gpus=gpus, counted=tuple((name, 1) for name, _ in MOST_DEVICES.counted))
+    return (world.plan(),)
+
+
+@case(ready_gate.place, many_nodes)
+def one_gpu_of_each_node(world):
+    return _ask_for_devices(world, 1)
+
+
+@case(ready_gate.place, many_nodes)
+def every_gpu_of_each_node(world):
+    return _ask_for_devices(world, devices.MAX_GPUS)
+
+
+@case(devices.grant_of, many_nodes)
+def largest_grant(world):
+    (placements,) = every_gpu_of_each_node(world)
+    world.call(ready_gate.place, placements)
+    return (placements[0][0],)
 
 
 @case(job_commands.rollback, large_service)
