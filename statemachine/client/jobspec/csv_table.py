@@ -31,6 +31,7 @@ _VALUE = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _FILE_NAME = re.compile(r".+(\.[A-Za-z][A-Za-z0-9]{0,6})")
+_TOTALS = "total", "totals", "grand total"
 _NAME_IT = "If it is the header, use one of its columns in the command"
 
 
@@ -70,6 +71,11 @@ class _Row(NamedTuple):
         """The first cell that looks like a value and not like a name, if there is one."""
         return next((cell for cell in self.filled if _VALUE.fullmatch(cell)), None)
 
+    @property
+    def is_data(self) -> bool:
+        """Whether some cell looks like a value or like the name of a file."""
+        return self.value is not None or any(map(_FILE_NAME.fullmatch, self.filled))
+
     def count_in(self, mentions: Mentions) -> int:
         return sum(columns.from_header(cell) in mentions for cell in self.filled[: 2 * columns.MAX_COLUMNS])
 
@@ -104,6 +110,18 @@ def read(source: text_files.Source, mentions: Mentions) -> Table:
         raise Invalid(f"{name}, line {error.line}: {error}") from None
     except TooLarge as error:
         raise TooLarge(f"{name} {error}") from None
+
+
+def suspect_rows(table: Table) -> Iterator[str]:
+    """Yield a warning if the first row seems to hold units, or the last one totals. Each would still be a slot."""
+    if len(table.rows) < 3:
+        return
+    first, last, between = table.rows[0], table.rows[-1], table.rows[1:_SAMPLE_ROWS]
+    numeric = [at for at in range(len(first)) if all(_VALUE.fullmatch(row[at]) for row in between)]
+    if len(numeric) > 1 and not any(_VALUE.fullmatch(first[at].strip()) for at in numeric):
+        yield "the first row has no numbers where the others do. If it holds units, remove it, or it runs as slot 0"
+    if (word := next((cell.strip() for cell in last if cell.strip()), "")).lower().rstrip(":") in _TOTALS:
+        yield f"the last row begins with {quoted(word)}. If it holds totals, remove it, or it runs as a slot"
 
 
 def _parse(lines: list[str], mentions: Mentions) -> Table:
@@ -205,7 +223,7 @@ def _doubtful_title(reading: _Reading) -> _Row | None:
     """Return a row above the header that may be the real header, with the chosen one as its first row of values."""
     header, last = reading.header, reading.titles[-1]
     is_set_apart = last.last_line + 1 < header.line or _is_comment(last)
-    is_typed_apart = not header.value and any(row.value for row in reading.below[:1])
+    is_typed_apart = not header.is_data and any(row.is_data for row in reading.below[:1])
     if not reading.mentioned:
         has_spaces = " " in reading.titles[0].filled[0]
         is_sheet_title = len(last.cells) > 1 and has_spaces
@@ -236,10 +254,13 @@ def _may_be_title(header: _Row, below: list[_Row]) -> bool:
     """Return whether a row that was taken for the header reads like a title, and the next one like a header."""
     first, *rest = below
     has_spaces = any(" " in cell for cell in header.filled)
-    if first.value or not rest or not (has_spaces or (len(header.filled) == 1 and not header.filled[0].islower())):
+    is_heading = len(header.filled) == 1 and not (header.filled[0].islower() and header.filled[0][0].isalpha())
+    if first.is_data or not rest or not (has_spaces or is_heading):
         return False
     is_set_apart = header.last_line + 1 < first.line
-    return is_set_apart or all(row.value for row in rest) or (has_spaces and len(header.filled) == 1)
+    return (
+        is_set_apart or all(row.is_data for row in rest[:_MAX_TITLE_ROWS]) or (has_spaces and len(header.filled) == 1)
+    )
 
 
 def _collect(header: _Row, rows: Iterator[_Row], separator: str) -> Table:

@@ -70,6 +70,8 @@ def _mistakes(sweep: Sweep, mentions: Mentions, env: Mapping[str, str]) -> Itera
     if not sweep.slots:
         yield "`each_row` has no rows, so the job has nothing to do"
         return
+    if len(sweep.tables[0].names) > 1:
+        yield from csv_table.suspect_rows(sweep.tables[0])
     by_key = {columns.key(column.name): column for column in sweep.columns}
     unused = [column.name for column in sweep.columns if column.name not in mentions]
     listed = ", ".join(column.name for column in sweep.columns[:_NAMES_LISTED]) + ", …" * (len(by_key) > _NAMES_LISTED)

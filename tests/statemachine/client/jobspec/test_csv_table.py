@@ -1,0 +1,160 @@
+"""CSV and TSV files, as spreadsheets save them, give the rows of a clean file or an error that names the cause."""
+
+import csv
+import io
+import random
+import re
+import zipfile
+
+import pytest
+
+from statemachine import Invalid, TooLarge
+from statemachine.client.jobspec import csv_table
+from statemachine.client.jobspec.columns import Mentions
+
+CLEAN = "learning_rate,seed,note\n1e-3,007,first run\n0.5,2,naïve\n"
+ROWS = [("1e-3", "007", "first run"), ("0.5", "2", "naïve")]
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "a byte-order mark": CLEAN.encode("utf-8-sig"),
+    "Unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no last line break": CLEAN.rstrip(),
+    "everything quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
+    "a space after each comma": CLEAN.replace(",", ", "),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "spaces and letter case in the header": CLEAN.replace("learning_rate,seed,note", " Learning  Rate ,SEED,Note "),
+    "a line break in the header": CLEAN.replace("learning_rate", '"Learning\nrate"'),
+    "a title": "Sweep\n" + CLEAN,
+    "a padded title": "The March sweep,,\n,,\n" + CLEAN,
+    "a quoted title": '"Sweep, March",,\n' + CLEAN,
+    "a title with a comma above semicolons": "Sweep, March\n" + CLEAN.replace(",", ";"),
+    "several lines of title": "The March sweep\nExported on Monday\n\n" + CLEAN.replace(",", "\t"),
+    "a comment": "# rate, seed and note\n" + CLEAN,
+    "a sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "a sep line with another separator": "\ufeffsep=|\r\n" + CLEAN.replace(",", "|"),
+    "trailing empty columns": CLEAN.replace("\n", ",,\n"),
+    "a leading empty column": re.sub(r"(?m)^(?=.)", ",", CLEAN),
+    "pandas' row numbers": ",learning_rate,seed,note\n0,1e-3,007,first run\n1,0.5,2,naïve\n",
+}
+
+
+def read(content, *command):
+    file = io.BytesIO(content if isinstance(content, bytes) else content.encode())
+    file.name = "runs.csv"
+    return csv_table.read(file, Mentions(command))
+
+
+@pytest.mark.parametrize("command", ["train", "{seed}", "$RAFTCTL_PARAM_LEARNING_RATE"])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_a_file_gives_the_rows_of_a_clean_one(form, command):
+    assert read(FORMS[form], command) == (["learning_rate", "seed", "note"], ROWS)
+
+
+@pytest.mark.parametrize(
+    ("content", "command", "rows"),
+    [
+        ("lr;wd\n0,5;0,1\n1,25;2\n", "", [("0,5", "0,1"), ("1,25", "2")]),
+        ("lr\twd\n0,5\t0,1\n", "", [("0,5", "0,1")]),
+        ('lr,wd\n"0,5","a;b"\n', "", [("0,5", "a;b")]),
+        ('a,b\r\n"one\r\n\r\ntwo","say ""hi"""\r\n', "", [("one\n\ntwo", 'say "hi"')]),
+        ("a,b\n x ,\n,y\n", "", [(" x ", ""), ("", "y")]),
+        ("size, mm;seed\n1,5;2\n", "{seed}", [("1,5", "2")]),
+        ("file\na.txt\n\nb c.txt\n", "", [("a.txt",), ("b c.txt",)]),
+        ("lr\n0,5\n0,25\n", "{lr}", [("0,5",), ("0,25",)]),
+        ("name\nSmith, J; Doe, J\n", "{name}", [("Smith, J; Doe, J",)]),
+        ('name\n"Smith, J"\n', "", [("Smith, J",)]),
+        ("My files\n\nfile\na\nb\n", "{file}", [("a",), ("b",)]),
+        ("Exported,Monday\n\nname,mode\nann,fast\n", "{name}", [("ann", "fast")]),
+        ("site,2023\nnorth,1\n", "{site}", [("north", "1")]),
+        ("lr,seed\n", "{lr}", []),
+    ],
+)
+def test_values_stay_as_typed(content, command, rows):
+    assert read(content, command).rows == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "command", "line", "words"),
+    [
+        ("lr,seed,LR \n1,2,3\n", "", 1, "two columns are called 'lr'"),
+        ("Title\n\nlearning rate,learning_rate\n1,2\n", "", 3, "two columns"),
+        ("c++,c#\n1,2\n", "", 1, "RAFTCTL_PARAM_C"),
+        ("lr,seed\n1,2\n\n3\n", "", 4, "1 value, and the header has 2"),
+        ('lr,seed\n"a\nb",2\n0,5,3\n', "{lr}", 4, "3 values, and the header has 2"),
+        ("lr,seed\n" + "1,2\n" * 100 + "1;2\n", "", 102, "1 value"),
+        ("lr,note\n1,\n0,5,\n", "", 3, "3 values"),
+        ("lr,,seed\n1,x,2\n", "", 2, "column 2, which has no name"),
+        ('lr,seed\n1,2\n"3,4\n5,6\n', "", 3, "quotes"),
+        ("lr,seed\n1,2\nlr,seed\n3,4\n", "", 3, "repeats the header"),
+        ("0.1,1\n0.2,2\n", "{lr}", 1, "does not look like a header"),
+        ("0,1\n0,2\n", "{0}", 1, "does not look like a header"),
+        ("a.txt\nb.txt\n", "{file}", 1, "does not look like a header"),
+        ("ann,fast\nbob,fast\n", "", 1, "does not look like a header"),
+        ("lr,seed\n", "", 1, "only this row"),
+        ("\n,,\n", "", 1, "empty"),
+        ("a,b;c\n1,2;3\n", "", 1, "commas or by semicolons"),
+        ("lr\n0,5\n0,25\n", "", 1, "title"),
+        ("Full name\nSmith,John\nDoe,Jane\n", "", 1, "title"),
+        ("My files\n\nfile\na\nb\n", "", 1, "title"),
+        ("Sweep\nlr\n0.1\n0.2\n", "", 1, "title"),
+        ("Sweep,March 2024\nlr,seed\n0.1,1\n", "", 1, "title"),
+        ("metric,k\nloss,3\nacc,4\n", "{loss}", 1, "title"),
+        ("name\nJos\xe9\n".encode("cp1252"), "", 2, "UTF-8"),
+    ],
+)
+def test_a_faulty_or_ambiguous_file_is_refused_with_its_line_and_the_cause(content, command, line, words):
+    with pytest.raises(Invalid, match=f"^runs.csv, line {line}: .*{re.escape(words)}"):
+        read(content, command)
+
+
+def test_a_workbook_is_refused_with_advice():
+    with zipfile.ZipFile(workbook := io.BytesIO(), "w") as archive:
+        archive.writestr("xl/workbook.xml", "<workbook/>")
+
+    with pytest.raises(Invalid, match="Save the sheet as CSV"):
+        read(workbook.getvalue())
+
+
+def test_too_many_rows_are_refused(monkeypatch):
+    monkeypatch.setattr(csv_table, "MAX_SLOTS", 2)
+
+    assert len(read("n\n1\n2\n").rows) == 2
+    with pytest.raises(TooLarge, match=r"runs\.csv"):
+        read("n\n1\n2\n3\n")
+
+
+def test_whatever_a_spreadsheet_writes_is_read_back_or_refused():
+    pieces = ["a", "b c", "0,5", "007", ";", ",", "\t", '"', "\n", " ", "é", "{x}", "x.txt", ""]
+    refused = 0
+    for seed in range(600):
+        chance = random.Random(seed)
+        names = ["lr", "seed", "note"][: chance.randint(1, 3)]
+        rows = [tuple("".join(chance.choices(pieces, k=2)) for _ in names) for _ in range(chance.randint(1, 4))]
+        rows = [row for row in rows if "".join(row).strip()] or [("1",) * len(names)]
+        title = [["The March sweep", *[""] * (len(names) - 1)], []][: chance.randint(0, 2)]
+        quoting = csv.QUOTE_ALL if len(names) == 1 else chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        csv.writer(text := io.StringIO(), delimiter=chance.choice(",;\t"), quoting=quoting).writerows(
+            [*title, names, *rows]
+        )
+        try:
+            assert read(text.getvalue(), chance.choice(["{lr}", "train"])) == (names, rows), seed
+        except Invalid:
+            refused += 1
+
+    assert refused < 100
+
+
+def test_no_text_makes_the_reader_crash():
+    pieces = [*',,;\t\n\n\r""  ', "a", "b", "1", "sep=", "# ", "\ufeff", "é", "\u0301", "\x85", "x.y", "\0"]
+    for seed in range(2000):
+        chance = random.Random(seed)
+        try:
+            table = read("".join(chance.choices(pieces, k=chance.randint(0, 16))), chance.choice(["{a}", ""]))
+        except Invalid as error:
+            assert str(error).startswith("runs.csv, line "), seed
+        else:
+            assert table.names and all(len(row) == len(table.names) for row in table.rows), seed
