@@ -44,7 +44,8 @@ def test_a_terminal_shows_a_progress_bar_and_a_pipe_does_not(node, gate, termina
     gate.open()
 
     assert run.communicate(timeout=TIMEOUT)[0] == "done\n" * 4
-    assert node.run(*job).stderr == ""
+    piped = node.run(*job).stderr
+    assert piped.startswith("Job ") and "\x1b" not in piped
 
 
 def test_ctrl_c_stops_the_job(node, gate):

@@ -89,6 +89,16 @@ def test_the_pages_on_jobs_and_tasks(cluster, tmp_path):
 
 
 @pytest.mark.thorough
+def test_the_page_on_sweeps(node, tmp_path):
+    (tmp_path / "runs.csv").write_text("lr\n0.1\n0.01\n")
+    (tmp_path / "train.py").write_text("import sys; print(*sys.argv[1:])")
+
+    with Reader("docs/sweeps.md", tmp_path) as reader:
+        assert reader.type(node) == "0.1 1\n0.1 2\n0.01 1\n0.01 2\n"
+        assert reader.type(node, 2).endswith("[3 lr=0.01 seed=2] 0.01 2\n")
+
+
+@pytest.mark.thorough
 def test_the_pages_on_nodes_disks_and_services(cluster, tmp_path):
     first, _ = cluster.add(name="db-1"), cluster.add(name="db-2")
     runner = cluster.add_runner(name="worker-3")

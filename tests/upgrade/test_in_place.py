@@ -1,5 +1,6 @@
 """`make upgrade`: a real cluster of the last release, installed from its commit, is upgraded to this checkout."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -52,6 +53,12 @@ def live_tasks(node, job):
     return [(task["id"], task["state"], task["pid"]) for task in node.json("task", "ls", job)]
 
 
+def is_measured(manager, node):
+    """Run a sweep on a node, and return whether its task's usage was recorded."""
+    done = manager.run("run", "--format", "json", "--node", node.name, "--matrix", "n=1", "--", "true")
+    return manager.json("task", "ls", json.loads(done.stdout)["name"])[0]["cpu_seconds"] is not None
+
+
 @pytest.mark.timeout(600)
 def test_a_cluster_is_upgraded_in_place_one_node_at_a_time_and_no_task_is_rerun(tmp_path, monkeypatch):
     environment, starts = tmp_path / "environment", tmp_path / "starts"
@@ -90,10 +97,13 @@ def test_a_cluster_is_upgraded_in_place_one_node_at_a_time_and_no_task_is_rerun(
 
         assert RELEASE not in {node["version"] for node in first.json("node", "ls")}
         eventually(lambda: first.run("config", "set", "node-ttl", "20s", code=None).returncode == 0)
+        for node in everyone:  # A runner whose usage was refused during the upgrade tries again after a while.
+            eventually(lambda node=node: is_measured(first, node))
         (tmp_path / "go").touch()
         for node in everyone:
             first.run("job", "wait", f"on-{node.name}")
             assert first.run("job", "logs", f"on-{node.name}").stdout == "done\n"
+            assert first.json("task", "ls", f"on-{node.name}")[0]["peak_memory"] is None
         assert sorted(starts.read_text().split()) == [node.name for node in everyone]
         assert first.run("kv", "get", "kept").stdout == "value"
         assert len(first.json("task", "ls", "web")) == 1

@@ -25,7 +25,7 @@ from statemachine.model.cluster.nodes import Node, NodeState
 from statemachine.model.disks import leases
 from statemachine.model.jobs import losses, records as jobs, tasks
 from statemachine.model.jobs.losses import Outage, Wait
-from statemachine.model.jobs.records import JobRecord, JobState
+from statemachine.model.jobs.records import JobRecord
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.reasons import Reason
 
@@ -132,7 +132,7 @@ def _deadline(view: View, node: Node, outage: Outage, job: JobRecord) -> int:
 
     The job's current spec also decides for the tasks of its earlier iterations, so that an edit can shorten a wait.
     """
-    if node.is_gone and job.state is JobState.STOPPED:
+    if node.is_gone and job.is_cut_short:
         return outage.since
     lost_after = int(jobs.current_spec(view, job).lost_after * SECOND)
     return outage.since + (lost_after if node.is_gone else max(lost_after, cluster.get(view).node_ttl))

@@ -162,8 +162,8 @@ class JobRecord(Record):
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether the job has ended before its slots have, as at its `max_failures`. Its tasks are then stopped."""
-        return is_cut_short(self.state, self.slots, self.completed + self.failed)
+        """Whether the job was stopped, or has reached its `max_failures`, so that its remaining tasks are stopped."""
+        return self.passed_over_for is None and is_cut_short(self.state, self.slots, self.completed + self.failed)
 
     @property
     def may_place(self) -> bool:

@@ -9,6 +9,18 @@ ITERATIONS = "model/jobs/iterations.py"
 
 MUTATIONS = [
     Mutation(
+        "test_at_its_max_failures_a_job_fails_and_stops_its_other_slots",
+        "model/jobs/reconciler.py",
+        " or _has_too_many_failures(view, job)",
+        "",
+    ),
+    Mutation(
+        "test_the_cluster_refuses_a_column_in_a_shell_string",
+        "model/jobs/spec.py",
+        "shell_code_error(spec.command, spec.columns)",
+        "shell_code_error(spec.command)",
+    ),
+    Mutation(
         "test_a_job_is_stopped_only_once_its_session_has_ended",
         "model/jobs/bound_jobs.py",
         " or not bound.is_abandoned",

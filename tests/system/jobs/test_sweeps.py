@@ -59,7 +59,7 @@ def test_the_summary_and_the_listing_show_what_the_tasks_used(node, client, name
     small, large = client.jobs.tasks(name)
     assert small.peak_memory < 20 * 2**20 < 90 * 2**20 < large.peak_memory < 110 * 2**20
     assert large.cpu_seconds > 0 and large.started_at < large.ended_at
-    assert re.search(r"s +[\d.]+MiB +mib=90", node.run("task", "ls", name).stdout)
+    assert re.search(r"s +[\d.]+MiB .*mib=90", node.run("task", "ls", name).stdout)
     assert as_json.stderr == ""
 
 

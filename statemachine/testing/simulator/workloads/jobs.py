@@ -26,6 +26,7 @@ _NAMES = "first", "second"
 _NEEDS = Resources(500), Resources(1500), Resources(100, 3 * 2**28)
 _LOST_AFTER = 0.0, 6.0, 300.0
 _RERUNS = None, PartialRerun(failed=True, missing=False), PartialRerun(failed=False, missing=True)
+_FAILS_FAST = _NAMES[-1]
 
 
 class JobWorkload(OperatorWorkload):
@@ -80,6 +81,7 @@ class JobWorkload(OperatorWorkload):
         random = self._random
         spec = JobSpec(name, ("work",), retries=random.choice([0, 1, 2]), needs=random.choice(_NEEDS))
         spec = replace(spec, lost_after=random.choice(_LOST_AFTER))
+        spec = replace(spec, max_failures=1 if name == _FAILS_FAST else None)
         spec = replace(spec, keep_runs=random.choice([0, 1, 10]), outputs=random.choice([(), ("result",)]))
         if random.random() < 0.2:
             spec = replace(spec, mode="global")
@@ -148,7 +150,7 @@ class PlacementChecker:
             if change and change.table is tasks.tasks and change.new:
                 self._count(change.new)
 
-        member.store.feed.subscribe(on_change, nodes.nodes, jobs.specs, tasks.tasks)
+        member.store.feed.subscribe(on_change, nodes.nodes, jobs.jobs, jobs.specs, tasks.tasks)
 
     def _count(self, task: Task) -> None:
         if task.node and (task.id, task.state) not in self._counted:
@@ -169,6 +171,8 @@ class _ReplicaChecker:
             self._load()
         elif change.table is nodes.nodes:
             self._nodes[change.key] = change.new or change.old
+        elif change.table is jobs.jobs:
+            return self._check_max_failures(change.old, change.new)
         elif change.table is jobs.specs:
             self._specs[change.key] = change.new or change.old
         elif change.new is None or change.new.state.is_final:
@@ -184,6 +188,13 @@ class _ReplicaChecker:
         view = self._store.view
         self._nodes, self._specs = dict(view.items(nodes.nodes)), dict(view.items(jobs.specs))
         self._placed = dict(view.find(tasks.live_by_node))
+
+    def _check_max_failures(self, old: jobs.JobRecord | None, new: jobs.JobRecord | None) -> str | None:
+        if old and new and new.name == _FAILS_FAST and old.iteration == new.iteration and new.begun > old.begun:
+            iteration = self._store.view.get(jobs.iterations, (new.name, new.iteration))
+            if iteration and old.failed > iteration.inherited_failures:
+                return f"job {new.name} began a slot after it had reached its max_failures"
+        return None
 
     def _check_slot(self, task: Task) -> str | None:
         attempts = self._store.view.find(tasks.by_slot, task.job, task.iteration, task.slot)

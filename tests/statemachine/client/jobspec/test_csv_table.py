@@ -95,7 +95,7 @@ def test_values_stay_as_typed(content, command, rows):
         ("a.txt\nb.txt\n", "{file}", 1, "does not look like a header"),
         ("ann,fast\nbob,fast\n", "", 1, "does not look like a header"),
         ("lr,seed\n", "", 1, "only this row"),
-        ("\n,,\n", "", 1, "empty"),
+        ("\n \n", "", 1, "empty"),
         ("a,b;c\n1,2;3\n", "", 1, "commas or by semicolons"),
         ("lr\n0,5\n0,25\n", "", 1, "title"),
         ("Full name\nSmith,John\nDoe,Jane\n", "", 1, "title"),

@@ -3,7 +3,6 @@
 import pytest
 
 from statemachine import Conflict, Invalid
-from statemachine.kernel.steps import finish
 from statemachine.model.jobs import plan, reconciler, views
 from statemachine.model.jobs.tasks import Report, TaskState
 from statemachine.model.parameters import Column
@@ -80,7 +79,7 @@ def test_an_edit_of_max_failures_applies_in_place(world):
     world.apply_jobs(spec(slots=9, concurrency=2))
     fail(world)
 
-    (change,) = finish(plan.preview(world.view, (edited := spec(slots=9, concurrency=2, max_failures=1),)))
+    (change,) = plan.preview(world.view, (edited := spec(slots=9, concurrency=2, max_failures=1),))
     world.apply_jobs(edited)
 
     assert (change.effect, change.differences) == ("in_place", [plan.Difference("max_failures", None, "1")])

@@ -140,6 +140,7 @@ def whole_stage_succeeds(world):
     return "a", tuple(Report(task.id, TaskState.SUCCEEDED) for task in world.running() if task.node == "a")
 
 
+@case(reconciler.report_with_usage, full_node)
 @case(reconciler.report, full_node)
 def many_endings(world):
     return "a", tuple(Report(task.id, TaskState.FAILED) for task in world.running()[::7][:REPORTS_AT_ONCE])
