@@ -350,3 +350,18 @@ def test_the_stop_scope_holds_in_a_container(manager, script, stop, printed):
     task, found = finish(manager, command=script.format(child=child), timeout="3s", stop={"grace": "10m"} | stop)
 
     assert (task.reason, found.split()) == ("timed out", printed.split())
+
+
+def test_a_containers_usage_leaves_out_runc_and_survives_a_kill(manager):
+    hold = "held=$(head -c 20000000 /dev/zero | tr '\\0' x)"
+    spin = "until [ $(cut -d' ' -f14 /proc/$$/stat) -ge 30 ]; do for i in $(seq 20000); do :; done; done"
+
+    small, _ = finish(manager, command=["sleep", "0.2"])
+    killed, printed = finish(
+        manager, command=f"trap '' TERM; {hold}; {spin}; echo done; sleep 600", timeout=6, stop={"grace": 0}
+    )
+
+    assert 0 < small.peak_memory < 6 * 2**20
+    assert (killed.exit_code, printed) == (137, "done\n")
+    assert killed.cpu_seconds >= 0.3
+    assert 20_000_000 < killed.peak_memory < 100_000_000
