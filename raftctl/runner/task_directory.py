@@ -97,6 +97,8 @@ class LaunchContainer(msgspec.Struct):
     """For each port, the number that the container listens on. None means the same number as on the host."""
     is_forwarded: bool
     notes: list[str]
+    groups: list[str] = []
+    """The folder of `cgroup` in each hierarchy, from which the supervisor reads the CPU time."""
 
     def writable_layers(self) -> list[str]:
         """Return the folders that the container writes to: an overlay's upper folder, or its own copy of its image."""

@@ -106,7 +106,8 @@ class Supervisor:
         self._space = SpaceWatcher(storage, self._socket)
         self._recent_kills = oom.RecentKills(launch.get("shared_oom_counter"))
         self._memory = MemoryWatcher(0 if launch["oom_counter"] else launch["memory_limit"])
-        self._meter = UsageMeter(launch["cgroups"], is_container=self._runc is not None)
+        groups = launch["container"].get("groups", []) if self._runc else launch["cgroups"]
+        self._meter = UsageMeter(groups, is_container=self._runc is not None)
         self._disowned = self._terminated = False
         self._signal_pipe, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)

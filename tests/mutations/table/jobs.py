@@ -201,7 +201,7 @@ MUTATIONS = [
     Mutation(
         "test_stopping_a_job_gives_up_its_tasks_on_a_node_that_is_down",
         OUTAGES,
-        "node.is_gone and job.state is JobState.STOPPED",
+        "node.is_gone and job.is_cut_short",
         "False",
     ),
     Mutation(

@@ -357,11 +357,15 @@ def test_a_containers_usage_leaves_out_runc_and_survives_a_kill(manager):
     spin = "until [ $(cut -d' ' -f14 /proc/$$/stat) -ge 30 ]; do for i in $(seq 20000); do :; done; done"
 
     small, _ = finish(manager, command=["sleep", "0.2"])
-    killed, printed = finish(
-        manager, command=f"trap '' TERM; {hold}; {spin}; echo done; sleep 600", timeout=6, stop={"grace": 0}
-    )
+    command = f"trap '' TERM; {hold}; {spin}; echo done; sleep 600"
+    apply(manager, {"name": "spinner", "image": IMAGE, "command": command, "stop": {"grace": 0}})
+    with manager.connect() as client:
+        (task,) = eventually(lambda: client.jobs.tasks("spinner", running=True))
+        assert next(client.jobs.output(task.id, follow=True)) == b"done\n"
+        client.jobs.stop("spinner")
+        (killed,) = client.jobs.results("spinner")
 
     assert 0 < small.peak_memory < 6 * 2**20
-    assert (killed.exit_code, printed) == (137, "done\n")
+    assert killed.exit_code == 137
     assert killed.cpu_seconds >= 0.3
     assert 20_000_000 < killed.peak_memory < 100_000_000

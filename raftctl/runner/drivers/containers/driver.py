@@ -237,6 +237,7 @@ class ContainerDriver(Driver):
             namespace=str(self._runtime.paths.namespaces / request.task.id),
             ip=ip,
             cgroup=cgroup.path,
+            groups=cgroup.groups,
             user=spec.user or image.defaults.user or "0",
             handed_over=[str(path) for lease, path in request.disks if lease.volume],
             targets=[port.target for port in spec.service.ports] if spec.service else [],
