@@ -28,16 +28,17 @@ from raftctl.runner.task import SharedOomKills
 from raftctl.runner.task_directory import Launch, LaunchService, LaunchStorage, LaunchUser, TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.kernel.errors import Conflict, Denied, Invalid, Rejected
+from statemachine.kernel.errors import Conflict, Denied, Error, Invalid, Rejected
 from statemachine.model.alerts.rules import WEBHOOK_VARIABLE
 from statemachine.model.devices import grant_of
 from statemachine.model.disks.leases import Lease
-from statemachine.model.jobs import records as jobs
+from statemachine.model.jobs import reconciler, records as jobs
 from statemachine.model.jobs.spec import JobSpec, Service
 from statemachine.model.jobs.tasks import Report, Task
 from statemachine.model.names import in_variable
 from statemachine.model.scheduling.confinement import is_confined
 from statemachine.protocol.requests.cluster import FetchSecrets
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.concurrency import off_loop, race, running
 
 _PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
@@ -119,6 +120,8 @@ class Launcher:
         await self._devices.acquire(task.id, gpus, spec.counted)
         if await self._try_to_prepare(task, spec, user, directory) is None:
             return
+        with contextlib.suppress(Error):  # This only explains the wait, and a manager of release 0.1 refuses it.
+            await self._caller.request(runner_command(reconciler.report_no_room, task.id))
         async with self._retrying:  # Two tasks that each fit alone could otherwise keep failing together.
             tries = 1
             while tries < _PREPARE_TRIES:

@@ -19,6 +19,7 @@ What the job waits for:
 - `awaiting_dependencies`: the jobs that it comes after have not all succeeded yet.
 - `awaiting_inputs`: a slot's input is on a node that is away, or was lost and is being made again.
 - `fetching_inputs`: a slot's task is placed, and its node is copying its inputs.
+- `awaiting_room`: a slot's task is placed, and its files did not fit on its node's disk beside other tasks' files.
 - `recomputing`: it has succeeded, and runs some slots again because a later job needs results that were lost.
 - `awaiting_previous_iteration`: tasks of its previous iteration are still stopping.
 - `awaiting_node`: a node that has some of its tasks is silent, and its `lost_after` has not passed yet.

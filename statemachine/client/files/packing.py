@@ -19,6 +19,7 @@ from statemachine.kernel.records import encode
 from statemachine.model.files import manifest
 from statemachine.model.files.manifest import MAX_BLOCK, SHARED, Manifest, Page, PageRef
 from statemachine.model.jobs.spec import FilePart, ShippedFile, StoredFiles
+from statemachine.model.jobs.why import format_size
 
 _SMALL_FILE = 128 * 2**10
 """Files below this size share blocks, so that a manager does not sync its disk for each of them."""
@@ -114,7 +115,18 @@ def pack(found: Sequence[LocalFile]) -> Generator[int, None, PackedFiles]:
     if len(root := encode(Manifest(manifest.FORMAT, tuple(references)))) > MAX_BLOCK:
         raise TooLarge("the names of the shipped files are too long for a job with this many")
     address = manifest.address_of(root)
-    return PackedFiles(StoredFiles(address, len(found), size), {address: root} | listings, contents)
+    shared, of_slots = (_summary(found, packer.parts, is_shared=is_shared) for is_shared in (True, False))
+    return PackedFiles(StoredFiles(address, len(found), size, shared, of_slots), {address: root} | listings, contents)
+
+
+def _summary(found: Sequence[LocalFile], parts: list[list[FilePart]], *, is_shared: bool) -> str | None:
+    """Describe the shared files, or else those of single slots, whatever blocks they are in."""
+    count, size, digest = 0, 0, sha256()
+    for local, own in zip(found, parts, strict=True):
+        if (local.shipped.slot is None) == is_shared:
+            count, size = count + 1, size + sum(part.size for part in own)
+            digest.update(encode((local.shipped, [part.digest for part in own])))
+    return f"{count:,} file{'s' * (count > 1)}, {format_size(size)}, {digest.hexdigest()[:8]}" if count else None
 
 
 def _entries(found: Sequence[LocalFile], parts: list[list[FilePart]]) -> Iterator[ShippedFile]:

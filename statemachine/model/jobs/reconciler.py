@@ -47,6 +47,7 @@ _SMALL_SERVICE = 32
 _MAX_QUEUED = 4096
 """The number of waiting tasks that the unfinished jobs share between them. Each job may always have one."""
 _SKIPPED_AT_ONCE = 1024
+_NO_ROOM = "its files did not fit on the disk, so it waits for room, which other tasks give up as they end"
 
 
 @app.command(name="reconcile", quota=False)
@@ -98,6 +99,13 @@ def report_with_usage(tx: Transaction, node_id: str, reports: tuple[Report, ...]
     """Do as `report` does. Runners call this for reports with usage, which a manager of release 0.1 must not see."""
     upgrades.require(tx, "a report of usage")
     report(tx, node_id, reports)
+
+
+@app.command(name="report_no_room", role="runner", quota=False)
+def report_no_room(tx: Transaction, node_id: str, task_id: str) -> None:
+    """Record that one of a node's tasks has not started because its files do not fit. Its next report replaces that."""
+    if (task := tx.get(tasks.tasks, task_id)) and task.node == node_id and task.state is TaskState.ASSIGNED:
+        tx.put(tasks.tasks, task_id, replace(task, reason=task.reason or _NO_ROOM))
 
 
 @app.command(name="mark_lost", quota=False)

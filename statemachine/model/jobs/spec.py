@@ -137,6 +137,10 @@ class StoredFiles(Record):
     manifest: str
     count: int
     size: int
+    shared_summary: str | None = None
+    """A description, for a plan, of the files that every task gets. It changes whenever they do."""
+    slots_summary: str | None = None
+    """The same for the files of single slots."""
 
 
 class ShippedFile(Record):

@@ -139,11 +139,15 @@ def _batch_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
     if job.recomputing:
         slots = _plural(job.recomputing, "slot")
         yield Reason("recomputing", f"it runs {slots} again, because a later job needs results that were lost")
-    if spec.inputs and job.running:
+    if job.running:
         live = islice(view.find(tasks.unstopped, job.name, job.iteration), 4 * tasks.TASKS_PER_STEP)
-        for task in islice((task for _, task in live if task.state is tasks.TaskState.ASSIGNED), _EXAMPLES):
+        placed = (task for _, task in live if task.state is tasks.TaskState.ASSIGNED and (task.reason or spec.inputs))
+        for task in islice(placed, _EXAMPLES):
             node = nodes.name_of(view, task.node or "")
-            yield Reason("fetching_inputs", f"slot {task.slot} starts when node {node} has copied its inputs")
+            if task.reason:
+                yield Reason("awaiting_room", f"slot {task.slot} has not started on node {node}: {task.reason}")
+            else:
+                yield Reason("fetching_inputs", f"slot {task.slot} starts when node {node} has copied its inputs")
     if job.delayed:
         waiting = (task for _, task in view.find(tasks.unstopped, job.name, job.iteration) if task.not_before)
         yield from (_back_off_reason(view, task) for task in islice(waiting, _EXAMPLES))

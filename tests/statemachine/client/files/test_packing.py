@@ -16,7 +16,8 @@ from statemachine.kernel.records import encode
 from statemachine.kernel.steps import finish
 from statemachine.model.files import manifest
 from statemachine.model.files.manifest import MAX_BLOCK
-from statemachine.model.jobs.spec import FilePart, ShippedFile
+from statemachine.model.jobs import plan
+from statemachine.model.jobs.spec import FilePart, JobSpec, ShippedFile
 from statemachine.node.block_files import DiskBlocks
 from statemachine.protocol.encryption import Key
 from statemachine.replica.files.blocks import OwnBlocks
@@ -55,6 +56,16 @@ def test_files_of_any_size_come_back_as_they_were(tmp_path, monkeypatch):
     assert (packed.files.count, packed.files.size) == (len(sizes), sum(sizes))
     for address in packed.contents:
         assert manifest.address_of(packed.read(address)) == address and packed.size_of(address) <= MAX_BLOCK
+
+
+@pytest.mark.parametrize(("changed", "field"), [("script", "files"), ("item", "each_file")])
+def test_a_plan_says_whether_the_shared_files_or_those_of_the_slots_have_changed(tmp_path, changed, field):
+    def spec(**contents):
+        shared, own = make(tmp_path, {"script": b"old", "item": b"old"} | contents)
+        found = [shared, own._replace(shipped=replace(own.shipped, slot=0))]
+        return JobSpec("job", ("true",), stored_files=finish(packing.pack(found)).files)
+
+    assert [each.field for each in plan._differences(spec(), spec(**{changed: b"newer"}))] == [field]
 
 
 def test_small_files_share_blocks_and_a_slot_reads_one_page_of_its_own(tmp_path):

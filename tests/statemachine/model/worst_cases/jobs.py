@@ -189,6 +189,7 @@ def many_damaged_results(world):
     return "a", *ids_of(world, "placed"), damaged
 
 
+case(reconciler.report_no_room, with_inputs)(lambda world: ("a", *ids_of(world, "placed")))
 case(input_commands.give_back, with_inputs)(lambda world: ("a", *ids_of(world, "placed"), 0, "x" * 500))
 case(input_queries.locate, with_inputs)(lambda world: (*ids_of(world, "placed"), 0, 0, specs.MAX_SLOTS))
 case(input_queries.still_needed, with_inputs)(lambda world: (ids_of(world, "made", input_queries.PAGE),))
