@@ -54,17 +54,15 @@ def user_of(tx: Transaction) -> str | None:
     return tx.caller and tx.caller.removeprefix("user:")
 
 
-def record(
-    tx: Transaction, kind: Kind, subject: str, message: str, user: str | None = None, *, code: str | None = None
-) -> None:
+def record(tx: Transaction, kind: Kind, subject: str, message: str, user: str | None = None, *, code: str) -> None:
     """Add an event to the log. `message` continues a sentence that begins with `subject`.
 
     A named user who called the command is always recorded. A manager also calls commands from its hooks, so it is
     recorded only if it is passed as `user`.
     """
     user = user or (user_of(tx) if tx.caller and tx.caller.startswith("user:") else None)
-    code = code if journal.is_saved(tx) else None  # The journal begins with the cluster's upgrade from release 0.1.
-    event = EventRecord(_increment(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE], user, code)
+    stored = code if journal.is_saved(tx) else None  # The journal begins with the cluster's upgrade from release 0.1.
+    event = EventRecord(_increment(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE], user, stored)
     tx.put(events, (kind, _increment(tx, kind) % KEPT_OF_A_KIND), event)
 
 

@@ -12,7 +12,8 @@ def raised():
     for package in ("raftctl", "statemachine", "transports"):
         for path in (ROOT / package).rglob("*.py"):
             for call in ast.walk(ast.parse(path.read_text())):
-                for keyword in call.keywords if isinstance(call, ast.Call) else ():
+                is_event = isinstance(call, ast.Call) and ast.unparse(call.func) in ("events.record", "record")
+                for keyword in call.keywords if isinstance(call, ast.Call) and not is_event else ():
                     if keyword.arg == "code" and isinstance(keyword.value, ast.Constant) and keyword.value.value:
                         yield keyword.value.value
 

@@ -4,6 +4,7 @@ Slack, Mattermost and Discord's `/slack` endpoint show its `text`. A program fin
 """
 
 import base64
+import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from urllib.parse import quote_from_bytes
@@ -27,6 +28,8 @@ MAX_TEXT = 2000
 """The most characters in `text`, which is the limit of a Discord message."""
 _SHORTEST_LINE = 4
 """The fewest bytes for which one line of a longer secret is hidden. A shorter one, such as a brace, is no secret."""
+_SPACE = b" \t\r\n"
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _INERT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@\u200b", "`": "\u02cb"})
 """Slack's escapes, a zero-width space that breaks a mention, and a stand-in for the backtick that would end a block."""
 
@@ -102,9 +105,9 @@ def _webhook_urls(view: View, alert: Alert) -> Iterator[bytes]:
 
 def _forms(value: bytes) -> Iterable[bytes]:
     """Return the forms in which a program is likely to print a secret."""
-    value = value.strip()
-    lines = (line for line in map(bytes.strip, value.splitlines()) if len(line) >= _SHORTEST_LINE)
-    escaped = repr(value)[2:-1].encode(), quote_from_bytes(value, safe="").encode()
+    value = value.strip(_SPACE)
+    lines = (line for each in value.split(b"\n") if len(line := each.strip(_SPACE)) >= _SHORTEST_LINE)
+    escaped = value.decode("latin-1").encode("unicode_escape"), quote_from_bytes(value, safe="").encode()
     return filter(None, dict.fromkeys((value, *lines, *escaped, base64.b64encode(value).rstrip(b"="))))
 
 
@@ -123,8 +126,8 @@ def _without_secrets(data: bytes, values: list[bytes]) -> Steps[str]:
             yield
     runs = groupby(range(start, len(data)), key=is_hidden.__getitem__)
     kept = b"".join(b"[secret]" if hide else bytes(data[at] for at in positions) for hide, positions in runs)
-    lines = redact(kept.decode(errors="replace")).rstrip().splitlines()[-LINES:]
-    return "\n".join("".join(char if char.isprintable() or char == "\t" else "?" for char in line) for line in lines)
+    lines = re.split("\r\n|\r|\n", redact(kept.rstrip(_SPACE).decode(errors="replace")))
+    return _CONTROL.sub("?", "\n".join(lines[-LINES:]))
 
 
 def _text(alert: Alert, summary: str, details: list[str], stderr: str | None) -> str:

@@ -7,17 +7,19 @@ A run has failed as soon as one stage has, and the head is told once. It has suc
 since the stages that it comes after last did.
 """
 
+from collections.abc import Sequence
+from itertools import islice
+
 from msgspec.structs import replace
 
 from statemachine.kernel import App, AsyncLeadership, Steps, Transaction, View
 from statemachine.kernel.hooks import read_in_slices
 from statemachine.model.alerts import records, triggers
-from statemachine.model.alerts.records import StageEnding
 from statemachine.model.jobs import dependencies, records as jobs, schedules
 
 app = App("raftctl.pipeline_alerts")
 
-HEADS_AT_ONCE = 4
+HEADS_AT_ONCE, ENDINGS_AT_ONCE = 4, 512
 
 
 @app.command(name="tell_heads", quota=False)
@@ -40,45 +42,67 @@ def tell_heads(tx: Transaction, token: int, heads: tuple[tuple[str, int], ...], 
         tx.delete(records.stage_endings, token)
 
 
+@app.command(name="forget_endings", quota=False)
+def forget_endings(tx: Transaction, tokens: tuple[int, ...]) -> None:
+    """Delete these endings, which no head needs to be told of."""
+    for token in tokens[:ENDINGS_AT_ONCE]:
+        tx.delete(records.stage_endings, token)
+
+
 @app.while_leader
 async def report_stages(leader: AsyncLeadership) -> None:
     """Propose `tell_heads` for each ending of a stage, in order."""
     async for _ in leader.changes(records.stage_endings):
-        while first := next(leader.view.items(records.stage_endings), None):
-            heads = await read_in_slices(leader, _heads_to_tell, first[1])
-            for start in range(0, len(heads) or 1, HEADS_AT_ONCE):
-                end = start + HEADS_AT_ONCE
-                await leader.call(tell_heads, first[0], tuple(heads[start:end]), end >= len(heads))
+        while found := await read_in_slices(leader, _heads_to_tell):
+            for token, heads in found.items():
+                for start in range(0, len(heads), HEADS_AT_ONCE):
+                    end = start + HEADS_AT_ONCE
+                    await leader.call(tell_heads, token, tuple(heads[start:end]), end >= len(heads))
+            if idle := tuple(token for token, heads in found.items() if not heads):
+                await leader.call(forget_endings, idle)
 
 
-def _heads_to_tell(view: View, ending: StageEnding) -> Steps[list[tuple[str, int]]]:
-    heads = yield from _heads_of(view, ending.after)
-    if ending.incident.event == "failed":  # The heads of the job that held this one back know of the failure already.
-        told = (yield from _heads_of(view, (ending.passed_over_for,))) if ending.passed_over_for else []
-        cause = view.get(jobs.jobs, ending.passed_over_for or "")
-        was_stopped = cause is not None and cause.state is jobs.JobState.STOPPED
-        return [] if was_stopped else [(head, 0) for head in heads if head not in told]
-    found = []
-    for head in heads:
-        if token := (yield from _success_token(view, head)):
-            found.append((head, token))
+def _heads_to_tell(view: View) -> Steps[dict[int, list[tuple[str, int]]]]:
+    """Return the arguments of `tell_heads` for the first endings. They share one search of the dependencies."""
+    search, successes, found = _HeadSearch(view), dict[str, int](), dict[int, list[tuple[str, int]]]()
+    for token, ending in islice(view.items(records.stage_endings), ENDINGS_AT_ONCE):
+        heads = yield from search.of(ending.after)
+        if ending.incident.event != "failed":
+            for head in heads.difference(successes):
+                successes[head] = yield from _success_token(view, head)
+            found[token] = [(head, token) for head in sorted(heads) if successes[head] == token]
+            continue
+        if cause := view.get(jobs.jobs, ending.passed_over_for or ""):  # Its own heads know of its failure already.
+            heads -= heads if cause.state is jobs.JobState.STOPPED else (yield from search.of([cause.name]))
+        found[token] = [(head, 0) for head in sorted(heads)]
     return found
 
 
-def _heads_of(view: View, names: tuple[str, ...]) -> Steps[list[str]]:
-    """Return the heads with a schedule or with `notify` whose pipelines hold any of the named jobs."""
+class _HeadSearch:
+    """Finds the heads with a schedule or with `notify` whose pipelines hold some jobs, and caches the answers."""
 
-    def earlier(name: str) -> list[str]:
-        job = view.get(jobs.jobs, name)
-        return list(dependencies.upstream(view, name)) if job and not job.is_scheduled else []
+    def __init__(self, view: View) -> None:
+        self._view, self._known = view, dict[str, frozenset[str]]()
 
-    heads = []
-    for name, before in (yield from dependencies.reach(names, earlier)).items():
-        job = None if before else view.get(jobs.jobs, name)
-        if job and not job.removing and (job.is_scheduled or jobs.current_spec(view, job).notify):
-            heads.append(name)
-        yield
-    return heads
+    def of(self, names: Sequence[str]) -> Steps[frozenset[str]]:
+        stack: list[tuple[str, list[str] | None]] = [(name, None) for name in names]
+        while stack:
+            name, earlier = stack.pop()
+            if earlier is not None:
+                self._known[name] = self._union(earlier)
+            elif name not in self._known:
+                self._known[name] = frozenset()
+                if (job := self._view.get(jobs.jobs, name)) is None or job.removing:
+                    continue
+                if not job.is_scheduled and (earlier := list(dependencies.upstream(self._view, name))):
+                    stack += [(name, earlier), *((each, None) for each in earlier if each not in self._known)]
+                elif job.is_scheduled or jobs.latest_spec(self._view, job).notify:
+                    self._known[name] = frozenset([name])
+            yield
+        return self._union(names)
+
+    def _union(self, names: Sequence[str]) -> frozenset[str]:
+        return frozenset[str]().union(*{self._known[name] for name in names})
 
 
 def _success_token(view: View, head: str) -> Steps[int]:

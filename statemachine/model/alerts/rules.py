@@ -54,7 +54,7 @@ class Delivery(Record):
     """The webhook's URL, unless it is in a secret."""
 
     def __repr__(self) -> str:
-        return f"Delivery({self.alert!r})"
+        return f"Delivery({self.alert})"
 
 
 def conditions(rules: tuple[Rule, ...], *, is_service: bool) -> Iterator[tuple[str, object, str]]:

@@ -234,10 +234,8 @@ def _process_reviews(tx: Transaction, budget: int) -> None:
             budget -= 4 * sum(1 for _ in upstream(tx, name))
             budget -= _WRITE * len(jobs.current_spec(tx, job).inputs) if job.blocked else 0
             if _review_one(tx, job):
-                start, budget = (
-                    "",
-                    budget - 7 * _WRITE - _WRITE * triggers.writes_for(jobs.current_spec(tx, jobs.resolve(tx, name))),
-                )
+                writes = 7 + triggers.writes_for(jobs.latest_spec(tx, jobs.resolve(tx, name)))
+                start, budget = "", budget - writes * _WRITE
         if start is not None:
             page = list(islice(downstream(tx, name, start), _FIRST_BUDGET // _WRITE + 1))
             start = page.pop() if len(page) > _FIRST_BUDGET // _WRITE else None

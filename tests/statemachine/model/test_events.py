@@ -1,5 +1,6 @@
 from statemachine.model import events
 from statemachine.model.cluster import heartbeats, nodes, restore, roles
+from tests.statemachine.model.world import World
 
 
 def read_all(world):
@@ -44,8 +45,20 @@ def test_a_busy_kind_loses_its_oldest_events_and_pushes_out_no_other(world):
     assert kept[-1].number == events.latest(world.view)
 
 
+def test_an_event_has_a_code_only_from_the_upgrade_on():
+    world = World(upgraded=False)
+    world.submit("before")
+    world.upgrade()
+    world.submit("after")
+
+    assert [(each.subject, each.code) for each in read_all(world)[-2:]] == [
+        ("before", None),
+        ("after", "iteration_began"),
+    ]
+
+
 def test_a_long_message_is_cut_short(world):
-    events.record(world.transaction(), "job", "job", "x" * 10_000)
+    events.record(world.transaction(), "job", "job", "x" * 10_000, code="job_failed")
 
     assert read_all(world)[-1].message == "x" * 300
 

@@ -14,7 +14,7 @@ RULES = tuple(Rule(command=(f"page-{number}",)) for number in range(MAX_RULES))
 
 def failed_job(world, **fields):
     world.start("told", notify=RULES, **fields)
-    world.end("told", TaskState.FAILED)
+    world.report(next(task for task in world.running() if task.job == "told"), TaskState.FAILED)
     return keys_of(world, records.alerts)[0]
 
 
@@ -60,6 +60,14 @@ def most_heads(world):
     heads = overdue_jobs(world)
     world.transaction().put(records.stage_endings, 1, records.StageEnding(incident, heads, None))
     return 1, tuple((name, 0) for name in heads), True
+
+
+@case(pipelines.forget_endings)
+def most_endings(world):
+    ending = records.StageEnding(records.Incident("failed", "stage", 1, 1, 0.0, "has failed"), (), None)
+    for token in range(pipelines.ENDINGS_AT_ONCE):
+        world.transaction().put(records.stage_endings, token, ending)
+    return (tuple(range(pipelines.ENDINGS_AT_ONCE)),)
 
 
 @case(dependencies.continue_reviews)
