@@ -29,6 +29,14 @@ def test_a_service_is_read_whole(read):
     assert (spec.slots, spec.service) == (3, Service(ports, ((8080, "http"),), HealthSpec("http", "/healthz"), update))
 
 
+@pytest.mark.parametrize("resources", ["{gpus: 1}", "{custom: {licence: 1}}"])
+def test_a_service_with_devices_is_updated_stop_first_unless_it_says_otherwise(read, resources):
+    text = f"{HEAD}resources: {resources}\n"
+
+    assert read(text).service.update.order == "stop-first"
+    assert read(text + "update: {order: start-first}").service.update.order == "start-first"
+
+
 @pytest.mark.parametrize(
     "text",
     [
