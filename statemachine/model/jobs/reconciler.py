@@ -150,6 +150,7 @@ def batches(view: View, names: Iterable[str]) -> Iterator[tuple[str, ...]]:
             continue
         is_heavy = _reads_many_tasks(view, job)
         work = TASKS_AT_ONCE if is_heavy else TASKS_PER_STEP // 2 if job.has_garbage else min(job.slots, TASKS_PER_STEP)
+        work += 0 if job.removing else triggers.writes_for(jobs.latest_spec(view, job))
         if batch and (len(batch) == _JOBS_AT_ONCE or total + work > TASKS_AT_ONCE):
             yield tuple(batch)
             batch, total = [], 0

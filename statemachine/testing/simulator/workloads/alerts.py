@@ -16,10 +16,12 @@ from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.node import SimulatedNode
 from statemachine.testing.simulator.workloads.operator import OperatorWorkload
 
-_ALONE, _HEAD, _LAST = "told-alone", "told-head", "told-last"
+REMOVED_JOB = "told-alone"
+"""The only job that a simulated user removes, which gives up its results."""
+_HEAD, _LAST = "told-head", "told-last"
 _NOTIFY = (Rule(("failed", "succeeded"), url="https://hooks.test/"),)
 _SPECS = (
-    JobSpec(_ALONE, ("work",), slots=2, lost_after=0.0, notify=_NOTIFY),
+    JobSpec(REMOVED_JOB, ("work",), slots=2, lost_after=0.0, notify=_NOTIFY),
     JobSpec(_HEAD, ("work",), lost_after=0.0, notify=_NOTIFY),
     JobSpec(_LAST, ("work",), lost_after=0.0, after=(_HEAD,)),
 )
@@ -50,7 +52,7 @@ class AlertWorkload(OperatorWorkload):
             case "pipeline":
                 return self._caller.call(job_commands.rerun_pipeline, _HEAD, None)
             case "remove":
-                return self._caller.call(job_commands.remove, _ALONE)
+                return self._caller.call(job_commands.remove, REMOVED_JOB)
         return self._caller.call(job_commands.apply, _SPECS)
 
     def has_notified_every_run(self) -> bool:
@@ -74,9 +76,9 @@ class AlertWorkload(OperatorWorkload):
             elif change.table is tasks.tasks:
                 if new.job.startswith("alert:") and new.state is TaskState.SUCCEEDED:
                     self._received.add(new.job.removeprefix("alert:").partition("-")[0])
-            elif new.name in (_ALONE, _HEAD, _LAST) and not new.passed_over_for:
+            elif new.name in (REMOVED_JOB, _HEAD, _LAST) and not new.passed_over_for:
                 has_failed = new.state is JobState.FAILED
                 if has_failed or (new.state is JobState.SUCCEEDED and new.name != _HEAD):
-                    self._endings[new.id, new.iteration] = _ALONE if new.name == _ALONE else _HEAD, has_failed
+                    self._endings[new.id, new.iteration] = REMOVED_JOB if new.name == REMOVED_JOB else _HEAD, has_failed
 
         member.store.feed.subscribe(on_change, jobs.jobs, tasks.tasks, records.alerts)

@@ -20,6 +20,7 @@ from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.node import SimulatedNode
 from statemachine.testing.simulator.runner import is_output_read
+from statemachine.testing.simulator.workloads.alerts import REMOVED_JOB
 from statemachine.testing.simulator.workloads.operator import OperatorWorkload
 
 _NAMES = "first", "second"
@@ -101,7 +102,7 @@ def _may_be_fetched(iteration: int) -> bool:
 
 
 class ResultChecker:
-    """Checks that the task of a result which nobody has read is never deleted. No job is removed in a simulation."""
+    """Checks that the task of a result which nobody has read is never deleted, unless a user removes its job."""
 
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
         self._cluster, self._invariants = cluster, invariants
@@ -116,7 +117,7 @@ class ResultChecker:
             key = task.job, task.iteration
             if change.new and (spec := member.store.view.get(jobs.specs, key)) and spec.outputs:
                 self._with_outputs.add(key)
-            if change.new is None and task.id not in self._deleted:
+            if change.new is None and task.id not in self._deleted and task.job != REMOVED_JOB:
                 self._deleted.add(task.id)
                 self._cluster.counts["read result deleted"] += 1
                 where = f"job {task.job}, iteration {task.iteration}"
