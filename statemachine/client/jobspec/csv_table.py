@@ -16,6 +16,7 @@ from statemachine.client.jobspec import columns, text_files
 from statemachine.client.jobspec.columns import Mentions
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model.jobs.spec import MAX_SLOTS
+from statemachine.model.parameters import MAX_COLUMNS
 from statemachine.model.texts import quoted
 
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons"}
@@ -77,7 +78,7 @@ class _Row(NamedTuple):
         return self.value is not None or any(map(_FILE_NAME.fullmatch, self.filled))
 
     def count_in(self, mentions: Mentions) -> int:
-        return sum(columns.from_header(cell) in mentions for cell in self.filled[: 2 * columns.MAX_COLUMNS])
+        return sum(columns.from_header(cell) in mentions for cell in self.filled[:MAX_COLUMNS])
 
 
 class _Reading(NamedTuple):
@@ -131,8 +132,10 @@ def _parse(lines: list[str], mentions: Mentions) -> Table:
             raise _LineError(1, f"{quoted(declared[1])} cannot separate columns")
         lines[0], separators = "", [declared[1]]
     reading = _best_reading(lines, separators, mentions)
-    _check_header(reading)
     header, separator = reading.header, reading.separator
+    if len(header.filled) > MAX_COLUMNS:
+        raise _LineError(header.line, f"there are {len(header.filled):,} columns, and the limit is {MAX_COLUMNS}")
+    _check_header(reading)
     # In a file that is typed as `a, b`, the space after a separator is not part of a value.
     is_spaced = 0 < lines[header.line - 1].count(f"{separator} ") >= header.width - 1
     rows = _rows(lines, separator, header.last_line, skip_spaces=is_spaced)
@@ -189,8 +192,8 @@ def _reading(separator: str, sample: list[_Row], mentions: Mentions, is_intact: 
         at = max(range(len(top)), key=lambda at: (counts[at], len(top[at].filled) > 1, -at))
     else:
         at = next((at for at, row in enumerate(top) if len(row.filled) > 1 and not _is_comment(row)), 0)
-    header, below = sample[at], sample[at + 1 :]
-    fits = all(row.width <= header.width <= len(row.cells) for row in below)
+    header, below, width = sample[at], sample[at + 1 :], sample[at].width
+    fits = all(row.width <= width <= len(row.cells) for row in below)
     return _Reading(separator, sample[:at], header, below, mentioned, is_intact and fits and not header.value)
 
 
@@ -242,8 +245,9 @@ def _is_comment(row: _Row) -> bool:
 
 def _recurring_value(header: _Row, below: list[_Row]) -> str | None:
     """Return a cell of the header that is like those below it: the same text, or a file name with the same ending."""
+    others = [row.cells for row in below if row.filled != header.filled]
     for at, cell in enumerate(header.cells):
-        column = [row.cells[at].strip() for row in below if at < len(row.cells) and row.filled != header.filled]
+        column = [cells[at].strip() for cells in others if at < len(cells)]
         is_file = (file := _FILE_NAME.fullmatch(cell.strip())) and any(each.endswith(file[1]) for each in column)
         if cell.strip() and (is_file or cell.strip() in column):
             return cell.strip()

@@ -94,6 +94,7 @@ def test_values_stay_as_typed(content, command, rows):
         ("0,1\n0,2\n", "{0}", 1, "does not look like a header"),
         ("a.txt\nb.txt\n", "{file}", 1, "does not look like a header"),
         ("ann,fast\nbob,fast\n", "", 1, "does not look like a header"),
+        pytest.param("a," * 50_000 + "\n" + "b," * 50_000, "", 1, "the limit is 256", id="wide"),
         ("lr,seed\n", "", 1, "only this row"),
         ("\n \n", "", 1, "empty"),
         ("a,b;c\n1,2;3\n", "", 1, "commas or by semicolons"),
