@@ -114,6 +114,7 @@ def test_on_a_small_disk_tasks_take_turns_and_the_cache_gives_way(cluster, mount
         jobs, files = client.jobs, [tmp_path / "large"]
         crowd = submit(jobs, gate.command("wc -c large"), files=files, completions=5, concurrency=5)
         gate.await_runs(2)
+        eventually(lambda: "waits for room" in runner.log())
         eventually(lambda: "awaiting_room" in [reason.code for reason in jobs.why(crowd).details])
         gate.open()
         assert jobs.wait(crowd, TIMEOUT).state == "succeeded"
