@@ -27,8 +27,8 @@ def forgetting_what_a_node_uses(patch):
 
 
 def not_waiting_for_the_last_iteration(patch):
-    can_begin = reconciler._can_begin
-    patch.setattr(reconciler, "_can_begin", lambda view, job: can_begin(view, replace(job, outgoing=0)))
+    can_begin = reconciler.can_begin
+    patch.setattr(reconciler, "can_begin", lambda view, job: can_begin(view, replace(job, outgoing=0)))
 
 
 def a_back_off_that_never_ends(patch):
