@@ -153,5 +153,5 @@ def test_metrics_count_nodes_tasks_and_commits_and_gain_no_series(manager, runne
 def test_the_manual_lists_every_metric(manager, runner):
     served = {family.name for node in (manager, runner) for family in families(node)}
 
-    listed = set(re.findall(r"`(raftctl_\w+)", MANUAL.read_text()))
+    listed = {name.removesuffix("_total") for name in re.findall(r"`(raftctl_\w+)", MANUAL.read_text())}
     assert listed == {name for name in served if name.startswith("raftctl_") and not name.endswith("_created")}
