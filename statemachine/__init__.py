@@ -55,9 +55,11 @@ from statemachine.protocol.types import (
     Change as Change,
     Consistency as Consistency,
     Event as Event,
+    GpuUsage as GpuUsage,
     HealthCheck as HealthCheck,
     LocalNode as LocalNode,
     NodeInfo as NodeInfo,
+    NodeUsage as NodeUsage,
     Status as Status,
 )
 
@@ -76,11 +78,13 @@ if TYPE_CHECKING:
     )
     from statemachine.client.api.jobs import AsyncJobs as AsyncJobs, Jobs as Jobs, Step as Step, TaskStory as TaskStory
     from statemachine.client.api.nodes import AsyncNodes as AsyncNodes, Invite as Invite, Nodes as Nodes
+    from statemachine.client.api.problems import Problem as Problem
     from statemachine.client.api.results import Fetched as Fetched
     from statemachine.client.api.secrets import AsyncSecrets as AsyncSecrets, Secrets as Secrets
     from statemachine.client.api.tables import RowChange as RowChange
     from statemachine.client.api.users import AsyncUsers as AsyncUsers, Users as Users
     from statemachine.client.files.upload import UploadProgress as UploadProgress
+    from statemachine.client.jobspec.export import JobExport as JobExport
     from statemachine.client.jobspec.job import (
         Disk as Disk,
         Health as Health,
@@ -215,6 +219,8 @@ else:
         "UserInfo": "model.cluster.users",
         "UserToken": "model.cluster.tokens",
         "Users": "client.api.users",
+        "JobExport": "client.jobspec.export",
+        "Problem": "client.api.problems",
         "Why": "model.jobs.views",
         "enable_logging": "runtime.logs",
         "trust_ca": "node.rotation",

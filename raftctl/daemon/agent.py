@@ -20,6 +20,7 @@ from raftctl.runner.gc import TaskRetention
 from raftctl.runner.ingress import Ingress
 from raftctl.runner.launcher import Launcher, NodeIdentity
 from raftctl.runner.linux.cgroups import Cgroups
+from raftctl.runner.node_usage import UsageSampler
 from raftctl.runner.runner import Runner
 from raftctl.runner.space_monitor import SpaceMonitor
 from raftctl.runner.spawner import Spawner
@@ -74,7 +75,7 @@ class Agent:
         }
         launcher = Launcher(caller, place, cgroups, self._mounts, space, drivers, programs.path, self.answer, devices)
         self.runner = Runner(directory.tasks, store, spawner, launcher, _retention(options))
-        self._ingress = Ingress(caller, listen_host)
+        self._ingress, self._usage = Ingress(caller, listen_host), UsageSampler(programs, devices)
         self.checks = [
             self._check_tasks,
             cgroups.check,
@@ -114,7 +115,7 @@ class Agent:
             await first_where(updates, lambda held: all(lease.token not in tokens for lease in held.values()))
 
     async def answer(self, request: requests.ForNodeFiles) -> object:
-        """Answer a request to read a task's output, a task's result files, or a volume on this node."""
+        """Answer a request to read a task's output or result files, a volume, or the use of this node."""
         match request:
             case requests.ReadOutput():
                 return await self.runner.output.read_output(request)
@@ -124,6 +125,8 @@ class Agent:
                 return await self.runner.sharer.list_result(request)
             case input_requests.ReadResult():
                 return await self.runner.sharer.read_result(request)
+            case requests.ReadUsage():
+                return await self._usage.sample()
             case requests.ReadVolume():
                 await self.runner.has_adopted.wait()
                 return await self._sender.read(request)

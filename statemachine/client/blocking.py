@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from statemachine.client.api.images import Images, Registry
     from statemachine.client.api.jobs import Jobs
     from statemachine.client.api.nodes import Nodes
+    from statemachine.client.api.problems import Problem
     from statemachine.client.api.secrets import Secrets
     from statemachine.client.api.tables import RowChange
     from statemachine.client.api.users import Users
@@ -196,6 +197,10 @@ class Cluster(Blocking[AsyncCluster]):
     def status(self) -> Status:
         """Return the health of the node that this client is connected to. This needs no quorum."""
         return self._runner.run(lambda: self._inner.status())
+
+    def problems(self) -> list[Problem]:
+        """Return what needs attention, the worst first: lost tolerance, nodes that are down, and jobs in trouble."""
+        return self._runner.run(lambda: self._inner.problems())
 
     def check(self) -> Consistency:
         """Compare the managers' state digests at one log index."""

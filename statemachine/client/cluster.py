@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from statemachine.client.api.images import AsyncImages, AsyncRegistry
     from statemachine.client.api.jobs import AsyncJobs
     from statemachine.client.api.nodes import AsyncNodes
+    from statemachine.client.api.problems import Problem
     from statemachine.client.api.secrets import AsyncSecrets
     from statemachine.client.api.tables import RowChange
     from statemachine.client.api.users import AsyncUsers
@@ -207,6 +208,14 @@ class AsyncCluster:
         from statemachine.protocol.requests import cluster as requests
 
         return await self._caller.request(requests.GetStatus())
+
+    async def problems(self) -> list[Problem]:
+        """Return what needs attention, the worst first: lost tolerance, nodes that are down, and jobs in trouble."""
+        from statemachine.client.api.problems import find_problems, has_quorum
+
+        if not has_quorum(status := await self.status()):
+            return find_problems(status, [], [])
+        return find_problems(status, await self.nodes.list(), await self.jobs.list())
 
     async def check(self) -> Consistency:
         """Compare the managers' state digests at one log index."""

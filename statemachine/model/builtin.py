@@ -49,6 +49,7 @@ from statemachine.model.jobs import (
     commands as job_commands,
     dependencies,
     edits,
+    exports,
     fetches,
     history,
     iterations,
@@ -79,7 +80,7 @@ from statemachine.model.kv import (
     transactions,
 )
 from statemachine.model.scheduling import confinement, planner, ready_gate
-from statemachine.model.services import endpoints
+from statemachine.model.services import commands as service_commands, endpoints
 
 APPS = (
     dedup.app,
@@ -133,6 +134,8 @@ APPS = (
     schedules.app,
     secret_values.app,
     job_commands.app,
+    service_commands.app,
+    exports.app,
     large_changes.app,
     bound_jobs.app,
     subnets.app,

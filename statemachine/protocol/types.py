@@ -22,6 +22,29 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 @public
+class GpuUsage(msgspec.Struct, frozen=True):
+    """The use of one GPU, which `name` gives by its index. What `nvidia-smi` does not report is None."""
+
+    name: str
+    utilization: float | None = None
+    """The share of the time in which it was busy, from 0 to 1."""
+    memory: int | None = None
+    total_memory: int | None = None
+
+
+@public
+class NodeUsage(msgspec.Struct, frozen=True):
+    """The measured use of a node's whole machine, by tasks and by anything else. Memory is in bytes."""
+
+    cpu: float
+    """The number of cores that were busy, out of `cores`."""
+    cores: int
+    memory: int
+    total_memory: int
+    gpus: tuple[GpuUsage, ...] = ()
+
+
+@public
 class NodeInfo(msgspec.Struct, frozen=True):
     """One node of the cluster, with its state, its capacity and the resources that its tasks use."""
 
@@ -51,6 +74,8 @@ class NodeInfo(msgspec.Struct, frozen=True):
     resources: dict[str, int] = {}
     """The counted resources that the node offers."""
     free_resources: dict[str, int] = {}
+    usage: NodeUsage | None = None
+    """The measured use, if it was asked for and the node answered. `used_cpu` and `used_memory` are reservations."""
 
 
 @public

@@ -15,6 +15,7 @@ from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster
 from raftctl.cli.support.outputs import Outputs
 from raftctl.cli.support.streaming import Copier, tasks_with_output
 from statemachine.client.api.logs import Stream
+from statemachine.model.jobs.spec import MAX_REPLICAS
 
 _COUNTS = ("SLOTS", "COMPLETED", "FAILED", "RUNNING", "PENDING", "RESTARTS")
 _HEADERS = ("NAME", "ID", "KIND", "STATE", *_COUNTS, "USER", "STARTED", "ENDED", "SCHEDULE")
@@ -32,14 +33,7 @@ def job() -> None:
 @click.option("--user", metavar="NAME", help="List only the jobs that this user submitted or applied.")
 def list_jobs(invocation: Invocation, active: bool, failed: bool, user: str | None) -> None:
     """List the jobs, newest first."""
-    found = [
-        job
-        for job in invocation.cluster.jobs.list()
-        if not (active and job.state.is_final)
-        and not (failed and job.state != "failed" and not job.failed)
-        and user in (None, job.user)
-    ]
-    found.sort(key=lambda job: -job.submitted_at.timestamp() if job.submitted_at else 0)
+    found = invocation.cluster.jobs.list(active=active, failed=failed, user=user, newest_first=True)
     invocation.show_table(found, _HEADERS, map(_row, found))
 
 
@@ -240,6 +234,26 @@ def rollback(invocation: Invocation, name: str) -> None:
     found = invocation.cluster.jobs.rollback(name)
     message = f"Service {found.name} is rolling back. Follow it with `raftctl job wait {found.name}`."
     invocation.show_message(found, message)
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@click.argument("replicas", metavar="N", type=values.whole(0, MAX_REPLICAS))
+def scale(invocation: Invocation, name: str, replicas: int) -> None:
+    """Change a service's number of replicas, until its job file is next applied."""
+    found = invocation.cluster.jobs.scale(name, replicas)
+    message = f"Service {found.name} is scaled to {replicas}. Follow it with `raftctl job wait {found.name}`."
+    invocation.show_message(found, message)
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+def export(invocation: Invocation, name: str) -> None:
+    """Print a job as a job file. It names the job's shipped files and secrets, and does not hold them."""
+    found = invocation.cluster.jobs.export(name)
+    invocation.show(found, lambda: print(found.text, end=""))
+    for warning in () if invocation.wants_json or sys.stdout.isatty() else found.warnings:
+        printing.say(f"warning: {warning}")
 
 
 @job.command("rm")

@@ -11,7 +11,7 @@ from raftctl.cli.support.invocation import Command, Group, Invocation
 from statemachine.client.api.nodes import DRAIN_DEADLINE
 
 _ROLES = click.Choice(["manager", "runner"], case_sensitive=False)
-_HEADERS = ("NAME", "ID", "ADDRESS", "ROLE", "STATE", "GATEWAY", "TASKS", "VERSION")
+_HEADERS = ("NAME", "ID", "ADDRESS", "ROLE", "STATE", "GATEWAY", "TASKS", "VERSION", "CPU", "MEMORY")
 
 
 def join_command(made: sm.Invite) -> str:
@@ -38,13 +38,30 @@ def node() -> None:
 
 @node.command("ls")
 def list_nodes(invocation: Invocation) -> None:
-    """List the nodes."""
-    found = invocation.cluster.nodes.list()
-    rows = [(n.name, n.id[:8], n.address, _role(n), n.state, n.gateway, n.tasks, n.version or None) for n in found]
-    if any(free := [_free_devices(n) for n in found]):
-        invocation.show_table(found, (*_HEADERS, "FREE"), [(*row, each) for row, each in zip(rows, free, strict=True)])
-    else:
-        invocation.show_table(found, _HEADERS, rows)
+    """List the nodes, with their labels and their machines' use of CPU, memory and GPUs."""
+    found = invocation.cluster.nodes.list(usage=True)
+    optional = {"GPU": gpu_use, "FREE": _free_devices, "LABELS": lambda node: _labels(node) or None}
+    shown = {header: describe for header, describe in optional.items() if any(map(describe, found))}
+    rows = [(*_row(node), *(describe(node) for describe in shown.values())) for node in found]
+    invocation.show_table(found, (*_HEADERS, *shown), rows)
+
+
+def _row(node: sm.NodeInfo) -> tuple[object, ...]:
+    where = node.name, node.id[:8], node.address, _role(node), node.state, node.gateway
+    return *where, node.tasks, node.version or None, *machine_use(node)
+
+
+def machine_use(node: sm.NodeInfo) -> tuple[str | None, str | None]:
+    """Describe the busy cores and the used memory of a node's machine, such as `1.5/8` and `3.2/15.6GiB`."""
+    if (usage := node.usage) is None:
+        return None, None
+    return f"{usage.cpu:.1f}/{usage.cores}", f"{usage.memory / 2**30:.1f}/{usage.total_memory / 2**30:.1f}GiB"
+
+
+def gpu_use(node: sm.NodeInfo) -> str | None:
+    """Describe how busy a node's GPUs are on average, or return None if that is not known."""
+    known = [gpu.utilization for gpu in (node.usage.gpus if node.usage else ()) if gpu.utilization is not None]
+    return f"{sum(known) / len(known):.0%}" if known else None
 
 
 def _free_devices(node: sm.NodeInfo) -> str | None:

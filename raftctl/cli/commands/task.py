@@ -50,7 +50,7 @@ log_options = option_set(
 
 @click.group(cls=Group)
 def task() -> None:
-    """Show tasks."""
+    """Show tasks, restart them, and run commands in them."""
 
 
 @task.command("ls")
@@ -109,6 +109,15 @@ async def logs(
         spool.seek(0)
         invocation.show({"id": found.id, stream: spool.read().decode(errors="replace")}, lambda: None)
     return 0 if copier.complete else 1
+
+
+@task.command()
+@click.argument("task", type=names.TASK)
+def restart(invocation: Invocation, task: str) -> None:
+    """Replace one task of a service. By default, it is stopped once its replacement is healthy."""
+    found = invocation.cluster.jobs.restart_task(task)
+    message = f"Task {found.id[:8]} is being replaced. Follow it with `raftctl job wait {found.job}`."
+    invocation.show_message(found, message)
 
 
 def _describe(found: sm.TaskStory) -> None:

@@ -12,9 +12,11 @@ from typing import Any
 
 from raftctl.runner.drivers.programs import ProgramFailed, Programs
 from statemachine.model.devices import GPU_VARIABLES, MAX_GPUS, Gpu
+from statemachine.protocol.types import GpuUsage
 
 SMI, HOOK = "nvidia-smi", "nvidia-container-runtime-hook"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+USAGE_ARGUMENTS = "--query-gpu=index,utilization.gpu,memory.used,memory.total", "--format=csv,noheader,nounits"
 _TIMEOUT = 60.0
 _GPU_LINE = re.compile(r"GPU ([0-9]{1,4}): (.*) \(UUID: (GPU-[A-Za-z0-9-]{1,80})\)")
 _MIG_LINE = re.compile(r"MIG (\S+)\s+Device\s+([0-9]{1,4}): \(UUID: (MIG-[A-Za-z0-9/-]{1,80})\)")
@@ -48,6 +50,16 @@ def parse(listing: str) -> dict[Gpu, str]:
             found[Gpu(f"{parent.name}:{match[2]}", match[3])] = match[1]
     ids = Counter(each for gpu in found for each in (gpu.name, gpu.uuid))
     return {gpu: model for gpu, model in found.items() if ids[gpu.name] == ids[gpu.uuid] == 1}
+
+
+def parse_usage(listing: str, gpus: Sequence[Gpu]) -> tuple[GpuUsage, ...]:
+    """Return the use of these GPUs, from what `nvidia-smi` prints for `USAGE_ARGUMENTS`. It omits MIG instances."""
+    found = {}
+    for name, *cells in (map(str.strip, line.split(",")) for line in listing.splitlines()):
+        if len(cells) == 3:
+            percent, used, total = (int(cell) if re.fullmatch("[0-9]{1,9}", cell) else None for cell in cells)
+            found[name] = GpuUsage(name, percent and percent / 100, used and used * 2**20, total and total * 2**20)
+    return tuple(found.get(gpu.name) or GpuUsage(gpu.name) for gpu in gpus)
 
 
 def choose(

@@ -20,7 +20,9 @@ from statemachine.client.api.large_changes import await_effects, call_or_begin
 from statemachine.client.api.logs import Stream, TaskNode
 from statemachine.client.api.results import Fetched, Fetcher
 from statemachine.client.files.upload import OnProgress, PreparedJob, UploadProgress, choose_form, uploaded
+from statemachine.client.jobspec import export as job_export
 from statemachine.client.jobspec.compile import Packed, pack
+from statemachine.client.jobspec.export import JobExport
 from statemachine.client.jobspec.job import Job
 from statemachine.client.jobspec.text_files import Source
 from statemachine.client.rpc.connection import retry
@@ -29,6 +31,7 @@ from statemachine.client.sync import Blocking, iterate
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import (
     Conflict,
+    Denied,
     Invalid,
     NotFound,
     OutcomeUnknown,
@@ -41,6 +44,7 @@ from statemachine.kernel.records import encode
 from statemachine.model.files import views as file_views
 from statemachine.model.jobs import (
     commands as job_commands,
+    exports,
     history,
     large_changes,
     plan,
@@ -54,7 +58,7 @@ from statemachine.model.jobs.records import PartialRerun, Phase
 from statemachine.model.jobs.retention import Retention
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.views import IterationInfo, JobInfo, TaskInfo, Why
-from statemachine.model.services import endpoints
+from statemachine.model.services import commands as service_commands, endpoints
 from statemachine.model.services.endpoints import ServiceAddress
 from statemachine.runtime.concurrency import first_where, off_loop
 
@@ -240,11 +244,51 @@ class AsyncJobs(Api):
             job_views.PAGE,
         )
 
-    async def list(self) -> builtins.list[JobInfo]:
-        """Return every job, ordered by name."""
-        return await read_pages(
+    async def list(
+        self, *, active: bool = False, failed: bool = False, user: str | None = None, newest_first: bool = False
+    ) -> builtins.list[JobInfo]:
+        """Return the jobs, ordered by name unless `newest_first` is set.
+
+        `active` keeps only those that have not ended, `failed` those that have failed or have failed slots, and `user`
+        those that this user submitted or applied.
+        """
+        every: builtins.list[JobInfo] = await read_pages(
             lambda last: self._caller.read(job_views.job_page, last.name if last else ""), job_views.PAGE
         )
+        found = [
+            job
+            for job in every
+            if not (active and job.state.is_final)
+            and not (failed and job.state != "failed" and not job.failed)
+            and user in (None, job.user)
+        ]
+        if newest_first:
+            found.sort(key=lambda job: -job.submitted_at.timestamp() if job.submitted_at else 0)
+        return found
+
+    async def export(self, job: str, *, webhooks: bool = True) -> JobExport:
+        """Return a job file that `apply` finds unchanged. It names the shipped files, and does not hold them.
+
+        It has no secret's value. The URLs of webhooks are shown only to an admin, and to nobody without `webhooks`.
+        """
+        spec = await self._caller.read(exports.spec_without_webhooks, job)
+        if webhooks and any(rule.url for rule in spec.notify):
+            with contextlib.suppress(Denied):
+                spec = await self._caller.read(exports.spec_with_webhooks, spec.name)
+        items, size = builtins.list[str](), 0
+        for chunk in spec.items:
+            data = await self._caller.read(exports.item_chunk, spec.name, chunk.address)
+            job_export.check_size(spec.name, size := size + len(data))
+            items += data.decode().split("\0")
+        return await off_loop(job_export.export, spec, items)
+
+    async def scale(self, job: str, replicas: int) -> JobInfo:
+        """Change a running service's number of replicas, until its job file is next applied."""
+        return job_views.summarise(await self._caller.call(service_commands.scale, job, replicas))
+
+    async def restart_task(self, task: str) -> TaskInfo:
+        """Begin to replace one task of a service, as an update would. Return the old task."""
+        return await self._caller.call(service_commands.restart_task, task)
 
     async def with_stored_files(self) -> builtins.list[str]:
         """Return the names of the jobs whose kept runs have files in the file store, which a backup leaves out."""
@@ -465,9 +509,32 @@ class Jobs(Blocking[AsyncJobs]):
         """Return a job's current iteration and the earlier ones that it has kept, newest first."""
         return self._runner.run(lambda: self._inner.history(job))
 
-    def list(self) -> builtins.list[JobInfo]:
-        """Return every job, ordered by name."""
-        return self._runner.run(lambda: self._inner.list())
+    def list(
+        self, *, active: bool = False, failed: bool = False, user: str | None = None, newest_first: bool = False
+    ) -> builtins.list[JobInfo]:
+        """Return the jobs, ordered by name unless `newest_first` is set.
+
+        `active` keeps only those that have not ended, `failed` those that have failed or have failed slots, and `user`
+        those that this user submitted or applied.
+        """
+        return self._runner.run(
+            lambda: self._inner.list(active=active, failed=failed, user=user, newest_first=newest_first)
+        )
+
+    def export(self, job: str, *, webhooks: bool = True) -> JobExport:
+        """Return a job file that `apply` finds unchanged. It names the shipped files, and does not hold them.
+
+        It has no secret's value. The URLs of webhooks are shown only to an admin, and to nobody without `webhooks`.
+        """
+        return self._runner.run(lambda: self._inner.export(job, webhooks=webhooks))
+
+    def scale(self, job: str, replicas: int) -> JobInfo:
+        """Change a running service's number of replicas, until its job file is next applied."""
+        return self._runner.run(lambda: self._inner.scale(job, replicas))
+
+    def restart_task(self, task: str) -> TaskInfo:
+        """Begin to replace one task of a service, as an update would. Return the old task."""
+        return self._runner.run(lambda: self._inner.restart_task(task))
 
     def with_stored_files(self) -> builtins.list[str]:
         """Return the names of the jobs whose kept runs have files in the file store, which a backup leaves out."""

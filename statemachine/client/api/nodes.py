@@ -43,9 +43,9 @@ class Invite(msgspec.Struct, frozen=True):
 class AsyncNodes(Api):
     """Lists and manages nodes. A `node` argument is a node's name, or a unique prefix of its ID."""
 
-    async def list(self) -> list[NodeInfo]:
-        """Return every node of the cluster."""
-        return await self._caller.request(requests.ListNodes())
+    async def list(self, *, usage: bool = False) -> list[NodeInfo]:
+        """Return every node of the cluster. With `usage`, each that answers has its use of the last five seconds."""
+        return await self._caller.request(requests.ListNodes(usage))
 
     async def inspect(self, node: str) -> NodeInfo:
         """Return one node's role, state and resources."""
@@ -170,9 +170,9 @@ class Nodes(Blocking[AsyncNodes]):
 
     # `python -m tests.surface.blocking` writes the rest of this class from `AsyncNodes`.
 
-    def list(self) -> list[NodeInfo]:
-        """Return every node of the cluster."""
-        return self._runner.run(lambda: self._inner.list())
+    def list(self, *, usage: bool = False) -> list[NodeInfo]:
+        """Return every node of the cluster. With `usage`, each that answers has its use of the last five seconds."""
+        return self._runner.run(lambda: self._inner.list(usage=usage))
 
     def inspect(self, node: str) -> NodeInfo:
         """Return one node's role, state and resources."""

@@ -21,6 +21,10 @@ def reasons(view: View, name: str) -> Iterator[Reason]:
         yield Reason("alert_given_up", f"an alert was given up: {why}")
 
 
+def has_undelivered(view: View, name: str) -> bool:
+    return any(reasons(view, name))
+
+
 def count_pending(view: View) -> int:
     return sum(count.number for count in view.values(records.pending))
 

@@ -200,7 +200,7 @@ class JobRecord(Record):
         return replace(self, **{count: max(0, getattr(self, count) + change) for count, change in more.items()})
 
 
-Cause = Literal["submit", "apply", "schedule", "rerun", "rollback"]
+Cause = Literal["submit", "apply", "schedule", "rerun", "rollback", "scale"]
 
 
 class Trigger(Record):

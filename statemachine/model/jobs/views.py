@@ -16,6 +16,7 @@ from statemachine.kernel.errors import NotFound
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import collect
 from statemachine.model import devices, parameters
+from statemachine.model.alerts import views as alert_views
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs import edits, history, outages, records as jobs, schedules, tasks, why as jobs_why
 from statemachine.model.jobs.records import Cause, Iteration, JobRecord, JobState, Phase, Stage
@@ -73,6 +74,10 @@ class JobInfo(msgspec.Struct, frozen=True):
     ended_at: datetime | None = None
     is_summary: bool = False
     """Whether this is an earlier iteration of which only the counts and the first failed tasks were kept."""
+    reason_code: str | None = None
+    """The code that `job why` gives to `reason`."""
+    undelivered_alerts: bool = False
+    """Whether an alert of the job has failed to be delivered so far, or was the last and has been given up."""
 
 
 @public
@@ -155,16 +160,19 @@ class Why(msgspec.Struct, frozen=True):
     """A message for each of the job's limits that is not enforced on some node that could take its tasks."""
 
 
-def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: datetime | None = None) -> JobInfo:
+def summarise(job: JobRecord, why_waiting: Reason | None = None, next_run_at: datetime | None = None) -> JobInfo:
     """Build a job's `JobInfo` from its record. `why_waiting` is its reason, unless it has failed or stopped."""
     pending = 0 if job.state.is_final else max(0, job.slots - job.ended - job.running)
     counts = job.slots, job.completed, job.failed, job.running, pending
-    reason = outcome.message if (outcome := jobs_why.outcome(job)) else why_waiting
+    cause = jobs_why.outcome(job) or why_waiting
+    reason, code = (cause.message, cause.code) if cause else (None, None)
     if rollout := job.rollout:
         state = rollout.healthy, rollout.phase, rollout.rolled_back is not None
         shown = _service_state(job, job.running)
-        return JobInfo(job.id, job.name, "service", shown, job.iteration, *counts, reason, None, *state)
-    return JobInfo(job.id, job.name, "batch", job.state, job.iteration, *counts, reason, next_run_at)
+        return JobInfo(
+            job.id, job.name, "service", shown, job.iteration, *counts, reason, None, *state, reason_code=code
+        )
+    return JobInfo(job.id, job.name, "batch", job.state, job.iteration, *counts, reason, next_run_at, reason_code=code)
 
 
 def _service_state(job: JobRecord, running: int) -> JobState:
@@ -190,6 +198,7 @@ def _inspect(view: View, job: JobRecord, cache: dict[object, Reason | None]) -> 
         started_at=_time(iteration.started_at),
         ended_at=_time(iteration.ended_at),
         is_summary=iteration.failures_kept is not None,
+        undelivered_alerts=alert_views.has_undelivered(view, job.name),
     )
 
 
@@ -201,15 +210,16 @@ def _progress(view: View, job: JobRecord, cache: dict[object, Reason | None]) ->
     schedule = view.get(schedules.schedule_states, job.name)
     due = schedule.due if schedule else None
     next_run_at = _time(due.at) if due else None
-    why_waiting = next((reason.message for reason in jobs_why.obstacles(view, job, cache)), None)
+    why_waiting = next(jobs_why.obstacles(view, job, cache), None)
     if job.rollout is None:
         if awaited := outages.awaited_nodes(view, job):
-            why_waiting = f"it has tasks on nodes that are down or stopped: {', '.join(awaited)}"
+            message = f"it has tasks on nodes that are down or stopped: {', '.join(awaited)}"
+            why_waiting = Reason("awaiting_node", message)
         return replace(summarise(job, why_waiting, next_run_at), awaited_nodes=tuple(awaited))
     needed = compute_diff(view, job).needed
     problems = list(services.problems(needed))
     loops = [reason for reason in problems if reason.code == "crash_loop"]
-    info = summarise(job, why_waiting or next((reason.message for reason in loops or problems), None))
+    info = summarise(job, why_waiting or next(iter(loops or problems), None))
     restarts = sum(each.current.failures for each in needed if each.current)
     return replace(info, failed=len(loops), crash_loop=bool(loops), restarts=restarts)
 

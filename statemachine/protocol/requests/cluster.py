@@ -18,7 +18,7 @@ from statemachine.protocol.requests.inputs import ForInputs
 from statemachine.protocol.requests.logs import AboutAllLogs, AboutOneLog
 from statemachine.protocol.requests.watches import ForWatch
 from statemachine.protocol.rpc import Request as Request, RunnerRequest, T as T, ask as ask
-from statemachine.protocol.types import Consistency, NodeInfo, Status
+from statemachine.protocol.types import Consistency, NodeInfo, NodeUsage, Status
 from transports.address import Address
 
 
@@ -29,9 +29,16 @@ class GetStatus(Request[Status], tag="GetStatus"):
 
 
 class ListNodes(Request[list[NodeInfo]], tag="ListNodes"):
-    """Returns all nodes of the cluster, in order of name."""
+    """Returns all nodes of the cluster, in order of name. With `usage`, each has a recent sample of its use."""
 
     required_role = "reader"
+    usage: bool = False
+
+
+class ReadUsage(Request[NodeUsage], tag="ReadUsage"):
+    """Asks a node, for a manager, how much of its machine is in use."""
+
+    node: str
 
 
 class Check(Request[Consistency], tag="Check"):
@@ -301,7 +308,7 @@ class StopNode(Request[int], tag="StopNode"):
 
 
 ForLeader = store.Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode
-ForNodeFiles = ReadOutput | ReadFiles | ReadVolume | ForInputs
+ForNodeFiles = ReadOutput | ReadFiles | ReadVolume | ForInputs | ReadUsage
 ForRunner = ForNodeFiles | DrainNode | StopNode
 FromRunner = (
     ClaimIdentity | Register | Renew | Deregister | NextNodeAssignment | FetchSecrets | FetchLogin | CertifyRegistry

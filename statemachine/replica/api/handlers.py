@@ -35,6 +35,7 @@ from statemachine.replica.api.cursors import Cursors
 from statemachine.replica.api.front_ends import FrontEndHandlers
 from statemachine.replica.api.leader_handlers import LeaderHandlers
 from statemachine.replica.api.logs import LogHandlers
+from statemachine.replica.api.node_usage import UsageCollector
 from statemachine.replica.api.runner_reads import RunnerReads
 from statemachine.replica.api.status import StatusReporter
 from statemachine.replica.config import Host, MemberConfig
@@ -88,7 +89,7 @@ class Handlers:
     def __post_init__(self) -> None:
         self._watches, self._key_watches = Watches(self.store), KeyWatches(self.store)
         self._pacer, self._long_queries = Pacer(), asyncio.Semaphore(_LONG_QUERIES)
-        self._runner_reads = RunnerReads()
+        self._runner_reads, self._usage = RunnerReads(), UsageCollector(self.store, self.dispatcher)
 
     async def answer_manager(self, request: r.AnyRequest) -> object:
         """Answer a request that another manager has forwarded. It is never forwarded to a third manager."""
@@ -114,9 +115,7 @@ class Handlers:
         if isinstance(request, r.ForLeader):
             return await self.router.ask_leader(request)
         if isinstance(request, r.ForRunner):
-            gateway = self.dispatcher.gateway_of(request.node)
-            channel = self.dispatcher.channel(request.node) or self.peers.channel_to(gateway)
-            return await self._ask_runner(request, channel)
+            return await self._ask_runner(request, self.dispatcher.route_to(request.node))
         if isinstance(request, _AFTER_BARRIER) or (isinstance(request, store_requests.Read) and not request.stale):
             await self.router.barrier()
         match request:
@@ -152,7 +151,7 @@ class Handlers:
             case r.GetStatus():
                 return await self.status_reporter.status()
             case r.ListNodes():
-                return self.status_reporter.describe_nodes()
+                return self.status_reporter.describe_nodes(await self._usage.samples() if request.usage else {})
             case r.Check():
                 return await self.consistency_checker.check()
             case r.GetJoinAddress():

@@ -14,7 +14,7 @@ from statemachine.kernel.commands import Query
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.records import encode
 from statemachine.model.alerts import document
-from statemachine.model.jobs import records as jobs, tasks, views as job_views
+from statemachine.model.jobs import exports, records as jobs, tasks, views as job_views
 from statemachine.model.jobs.spec import JobSpec
 
 _TASK_LISTINGS = job_views.task_page, job_views.ended_page, job_views.live_tasks
@@ -35,6 +35,8 @@ class RunnerReads:
         elif query is blobs.read:
             specs = (jobs.spec_of(view, *iteration) for iteration in _iterations_on(view, node_id))
             is_allowed = any(arguments.address in self._chunks_of(spec) for spec in specs)
+        elif query is exports.spec_without_webhooks or query is exports.item_chunk:
+            is_allowed = False
         elif query is job_views.story:
             is_allowed = tasks.resolve(view, arguments.reference).node == node_id
         elif query is document.compose or query is document.stderr_source:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from statemachine.kernel import SECOND
@@ -16,7 +16,7 @@ from statemachine.model.cluster import disk_space, gateways, nodes, record as cl
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.jobs import iterations
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.types import HealthCheck, LocalNode, NodeInfo, Status
+from statemachine.protocol.types import HealthCheck, LocalNode, NodeInfo, NodeUsage, Status
 from statemachine.raft.engine import Engine
 from statemachine.replica.config import MemberConfig
 from statemachine.replica.consensus.consistency import ConsistencyChecker
@@ -93,10 +93,10 @@ class StatusReporter:
             down_nodes=sorted(each.name for _, each in view.find(nodes.down)),
         )
 
-    def describe_nodes(self) -> list[NodeInfo]:
-        return [self._describe(node) for _, node in self.store.view.find(nodes.by_name)]
+    def describe_nodes(self, usage: Mapping[str, NodeUsage]) -> list[NodeInfo]:
+        return [self._describe(node, usage.get(node.id)) for _, node in self.store.view.find(nodes.by_name)]
 
-    def _describe(self, node: nodes.Node) -> NodeInfo:
+    def _describe(self, node: nodes.Node, usage: NodeUsage | None) -> NodeInfo:
         assignment = self.store.view.get(gateways.assignments, node.id)
         space = self.store.view.get(disk_space.by_node, node.id)
         shortage = f"out of disk space: {space.shortage}" if space and space.shortage else None
@@ -122,6 +122,7 @@ class StatusReporter:
             gpu_problem=node.offered.problem,
             resources=dict(node.offered.counted),
             free_resources=dict.fromkeys(dict(node.offered.counted), 0) | dict(node.free_counted),
+            usage=usage,
         )
 
     async def _dial_cluster(self) -> HealthCheck:

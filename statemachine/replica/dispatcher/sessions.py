@@ -58,6 +58,10 @@ class Dispatcher:
         """Return the channel to a node's runner, if that is connected to this gateway."""
         return self._channels.get(node_id)
 
+    def route_to(self, node_id: str) -> Channel | None:
+        """Return the channel for a request to a node: its runner's own, or else that of its gateway."""
+        return self.channel(node_id) or self._peers.channel_to(self.gateway_of(node_id))
+
     def gateway_of(self, node_id: str) -> str:
         """Return the ID of the gateway that is assigned to a node. A manager is its own gateway."""
         assignment = self._store.view.get(gateways.assignments, node_id)

@@ -1,0 +1,26 @@
+"""The worst cases of scaling, restarting and exporting."""
+
+from hashlib import sha256
+
+from statemachine.kernel import blobs
+from statemachine.model.jobs import exports, spec as specs, tasks
+from statemachine.model.services import commands as service_commands
+from tests.statemachine.model.world import spec
+from tests.statemachine.model.worst_cases.base import case, given, keys_of, large_service
+
+given(service_commands.scale, "web", 0, state=large_service)
+given(exports.spec_with_webhooks, "job")
+given(exports.spec_without_webhooks, "job")
+
+
+@case(service_commands.restart_task, large_service)
+def one_replica(world):
+    return keys_of(world, tasks.tasks, 1)
+
+
+@case(exports.item_chunk)
+def one_chunk(world):
+    world.call(blobs.write, b"item")
+    address = sha256(b"item").hexdigest()
+    world.ask_for(spec("each", items=(specs.ItemChunk(0, address),)))
+    return "each", address
