@@ -79,6 +79,7 @@ from statemachine.model.kv import (
     store as kv,
     transactions,
 )
+from statemachine.model.overview import details, slots
 from statemachine.model.scheduling import confinement, planner, ready_gate
 from statemachine.model.services import commands as service_commands, endpoints
 
@@ -161,6 +162,8 @@ APPS = (
     alert_documents.app,
     job_views.app,
     job_views.stories_app,
+    slots.app,
+    details.app,
     plan.app,
     stored.app,
     migrations.app,

@@ -302,14 +302,19 @@ def task_page(view: View, job: str | None, after: TaskInfo | None) -> Steps[list
 
 
 def _tasks_of(view: View, job: JobRecord, after: TaskInfo | None) -> Iterator[Task]:
-    """Yield an iteration's tasks that follow `after`.
-
-    An earlier iteration is merged with all the results that partial reruns have moved, since some may be its own.
-    """
+    """Yield an iteration's tasks that follow `after`."""
     start: tuple[int, ...] = (after.slot, after.attempt + 1) if after else ()
     if job.rollout:
         rows = view.find(tasks.by_slot, job.name, start=(after.iteration, *start) if after else ())
         return (task for _, task in rows)
+    return tasks_from(view, job, start)
+
+
+def tasks_from(view: View, job: JobRecord, start: tuple[int, ...]) -> Iterator[Task]:
+    """Yield the tasks of a batch job's iteration in order of slot and attempt, beginning at `start`.
+
+    An earlier iteration is merged with all the results that partial reruns have moved, since some may be its own.
+    """
     own = (task for _, task in view.find(tasks.by_slot, job.name, job.iteration, start=start))
     if jobs.iteration_of(view, job).stage is Stage.CURRENT:
         return own

@@ -10,6 +10,7 @@ from statemachine.model.cluster.instances import Instance
 from statemachine.model.cluster.nodes import MANAGER
 from statemachine.model.containers.registries import Login
 from statemachine.model.disks.records import Source
+from statemachine.model.overview.topics import Topic
 from statemachine.protocol.requests import store
 from statemachine.protocol.requests.admission import FromAnonymous
 from statemachine.protocol.requests.files import AboutFiles
@@ -39,6 +40,20 @@ class ReadUsage(Request[NodeUsage], tag="ReadUsage"):
     """Asks a node, for a manager, how much of its machine is in use."""
 
     node: str
+
+
+TOPIC_WAIT = 5.0
+
+
+class AwaitTopics(Request[int], tag="AwaitTopics"):
+    """Waits up to `TOPIC_WAIT` seconds until an entry after the log index `after` has changed one of the topics.
+
+    It returns the applied index if one has, or if `after` is None, and otherwise `after`.
+    """
+
+    required_role = "reader"
+    topics: frozenset[Topic]
+    after: int | None
 
 
 class Check(Request[Consistency], tag="Check"):
@@ -317,7 +332,7 @@ ForCursor = store.Watch | store.NextRows | store.Backup | store.NextBytes | stor
 ForTableWatch = store.WatchTable | store.NextTableWrites
 ForScan = store.Scan | store.NextEntries | store.ScanRange | store.NextKeyValues
 AboutState = store.Read | store.Reads | store.AwaitGrant | store.Barrier | store.NextChanges
-AboutCluster = GetStatus | ListNodes | Check | GetJoinAddress | Certify | OpenRegistry
+AboutCluster = GetStatus | AwaitTopics | ListNodes | Check | GetJoinAddress | Certify | OpenRegistry
 BetweenManagers = GetDigest | Probe | Identify
 AnyRequest = (
     FromAnonymous

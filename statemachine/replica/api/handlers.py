@@ -24,6 +24,7 @@ from statemachine.kernel.views import freeze
 from statemachine.model.cluster import nodes, trust, users
 from statemachine.model.kv import locks
 from statemachine.model.names import check_name
+from statemachine.model.overview import topics
 from statemachine.protocol.requests import cluster as r, store as store_requests, watches
 from statemachine.protocol.requests.admission import ReadTrust
 from statemachine.protocol.requests.files import AboutFiles
@@ -61,7 +62,7 @@ _OPENS_CURSOR = (
     store_requests.ScanRange,
     store_requests.Backup,
 )
-_AFTER_BARRIER = r.ListNodes, r.Check, r.Certify, r.OpenRegistry, watches.CheckWatch, *_OPENS_CURSOR
+_AFTER_BARRIER = r.ListNodes, r.AwaitTopics, r.Check, r.Certify, r.OpenRegistry, watches.CheckWatch, *_OPENS_CURSOR
 """The requests that are answered only once this replica has applied every write that has been acknowledged."""
 _CONTENDER_TIMEOUT = 0.01
 _LONG_QUERIES = 8
@@ -152,6 +153,8 @@ class Handlers:
                 return await self.status_reporter.status()
             case r.ListNodes():
                 return self.status_reporter.describe_nodes(await self._usage.samples() if request.usage else {})
+            case r.AwaitTopics():
+                return await self._await_topics(request)
             case r.Check():
                 return await self.consistency_checker.check()
             case r.GetJoinAddress():
@@ -217,6 +220,18 @@ class Handlers:
                 break
             outcomes.append(outcome)
         return outcomes
+
+    async def _await_topics(self, request: r.AwaitTopics) -> int:
+        store, tables = self.store, [table for topic in request.topics for table in topics.TABLES[topic]]
+        # After a barrier, only an index from before a restore can be ahead of this replica.
+        if request.after is None or request.after > store.index or store.feed.has_changed(tables, request.after):
+            return store.index
+        try:
+            async with asyncio.timeout(r.TOPIC_WAIT):
+                await store.feed.next_change(*tables)
+        except TimeoutError:
+            return request.after
+        return store.index
 
     async def _await_grant(self, session: str) -> int | None:
         """Wait until a session is granted its lock, and return the fencing token, or None if the session has ended.
