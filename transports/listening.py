@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -38,7 +39,9 @@ class _PendingConnection:
 
 def descriptor_limit() -> int:
     """Return how many file descriptors this process may have open."""
-    import resource  # Windows lacks it, and its clients import this module but never listen.
+    if sys.platform == "win32":  # It has no such limit, and no module `resource`.
+        return 8192
+    import resource
 
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 

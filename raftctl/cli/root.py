@@ -36,6 +36,7 @@ _COMMANDS = {
     "user": ["user"],
     "ca": ["ca"],
     "events": ["events"],
+    "ui": ["ui"],
     "snapshot": ["snapshot", "recover"],
     "completion": ["completion"],
 }

@@ -8,6 +8,7 @@ from statemachine.kernel.roles import RoleName
 from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.cluster.instances import Instance
 from statemachine.model.cluster.nodes import MANAGER
+from statemachine.model.cluster.users import UserInfo
 from statemachine.model.containers.registries import Login
 from statemachine.model.disks.records import Source
 from statemachine.model.overview.topics import Topic
@@ -25,6 +26,12 @@ from transports.address import Address
 
 class GetStatus(Request[Status], tag="GetStatus"):
     """Returns the health of the node that answers."""
+
+    required_role = "reader"
+
+
+class DescribeCaller(Request[UserInfo], tag="DescribeCaller"):
+    """Returns the caller's role and prefixes. A node, or the owner of its data directory, has no name."""
 
     required_role = "reader"
 
@@ -332,7 +339,7 @@ ForCursor = store.Watch | store.NextRows | store.Backup | store.NextBytes | stor
 ForTableWatch = store.WatchTable | store.NextTableWrites
 ForScan = store.Scan | store.NextEntries | store.ScanRange | store.NextKeyValues
 AboutState = store.Read | store.Reads | store.AwaitGrant | store.Barrier | store.NextChanges
-AboutCluster = GetStatus | AwaitTopics | ListNodes | Check | GetJoinAddress | Certify | OpenRegistry
+AboutCluster = GetStatus | DescribeCaller | AwaitTopics | ListNodes | Check | GetJoinAddress | Certify | OpenRegistry
 BetweenManagers = GetDigest | Probe | Identify
 AnyRequest = (
     FromAnonymous

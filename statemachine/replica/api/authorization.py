@@ -61,6 +61,13 @@ def require_role(view: View, peer: Identity) -> Role:
     raise Denied(f"the cluster has no {peer.role} with this certificate", code="unknown_certificate")
 
 
+def describe(view: View, peer: Identity | None) -> users.UserInfo:
+    """Return what a peer may do. No peer stands for the owner of the data directory, who counts as an admin."""
+    if peer and peer.role == users.USER and (user := view.get(users.users, peer.name)):
+        return users.describe(user, view.get(users.prefixes, user.name))
+    return users.UserInfo("", str(require_role(view, peer) if peer else Role.ADMIN), "")
+
+
 def check(app: CombinedApp, view: View, peer: Identity, request: r.AnyRequest) -> r.AnyRequest:
     """Raise `Denied` unless the peer may make a request. Return the request to answer, which prefixes may narrow."""
     _check_roles(app, view, peer, request)

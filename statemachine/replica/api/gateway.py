@@ -147,6 +147,8 @@ class Gateway:
         async def answer(request: r.AnyRequest) -> object:
             if runner and isinstance(request, RunnerRequest):
                 return await dispatcher.answer(runner, request)
+            if isinstance(request, r.DescribeCaller):
+                return authorization.describe(self.store.view, peer)
             if isinstance(request, store_requests.Submit):
                 request = store_requests.Submit(replace(request.proposal, caller=self._caller_name(peer)), peer)
             return await self.handlers.answer_client(cursors, request, runner_key)

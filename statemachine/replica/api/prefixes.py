@@ -157,6 +157,8 @@ def confine(scope: Scope, request: r.AnyRequest) -> r.AnyRequest:
             return request  # A stream carries only the watches that `AddWatch` has added.
         case store_requests.Barrier() | ReadTrust():
             return request  # A client needs these to wait for a leader, and to follow a rotation of the CA.
+        case r.DescribeCaller():
+            return request
         case DescribeManagers():
             return DescribeManagers(with_sizes=False)  # The handshake gives any user the managers' addresses too.
     raise scope.closed()

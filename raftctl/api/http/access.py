@@ -1,0 +1,95 @@
+"""Who is calling: the visitor that a request stands for, and the cookie with which a browser stays logged in."""
+
+import base64
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol, Self, cast
+
+from cryptography.fernet import Fernet, InvalidToken
+from litestar.datastructures import Cookie
+from litestar.types import Scope
+
+import statemachine as sm
+from statemachine.client.rpc.client import Caller
+from statemachine.model.cluster.users import Role, UserInfo
+from transports.link import Identity
+
+
+@dataclass(eq=False)
+class Visitor:
+    """A caller who has logged in, with a client that has that caller's access and no more.
+
+    The role only tells a page which actions to offer. The gateway decides what is allowed.
+    """
+
+    caller: Caller
+    cluster: sm.AsyncCluster
+    user: UserInfo
+    can_log_out: bool
+    open_requests: int = 0
+
+    @classmethod
+    def of(cls, caller: Caller, user: UserInfo, *, can_log_out: bool) -> Self:
+        return cls(caller, sm.AsyncCluster(caller), user, can_log_out)
+
+    @property
+    def name(self) -> str:
+        """The user's name, or an empty string for the owner of a node's data directory."""
+        return self.user.name
+
+    @property
+    def role(self) -> Role:
+        return Role(self.user.role)
+
+    @property
+    def has_prefixes(self) -> bool:
+        return bool(self.user.prefixes or self.user.read_prefixes)
+
+
+def visitor_of(scope: Scope) -> Visitor:
+    """Return the visitor that the guard has admitted."""
+    return cast(Visitor, scope["state"]["visitor"])
+
+
+class LoginCookie:
+    """A cookie whose value is encrypted and signed, so that it shows no token and cannot be made by anyone else.
+
+    Browsers share a host's cookies between its ports, so the name includes the port, to keep two servers apart.
+    """
+
+    def __init__(self, key: bytes, port: int, *, is_secure: bool, lifetime: int | None) -> None:
+        self._cipher, self._is_secure, self._lifetime = Fernet(base64.urlsafe_b64encode(key)), is_secure, lifetime
+        self.name = f"{'__Host-' if is_secure else ''}raftctl-{port}"
+
+    def sealed(self, subject: str) -> Cookie:
+        return self._cookie(self._cipher.encrypt(subject.encode()).decode().rstrip("="), self._lifetime)
+
+    def cleared(self) -> Cookie:
+        return self._cookie("", 0)
+
+    def subject_of(self, value: str) -> str | None:
+        """Return what was sealed in a cookie, or None if the cookie is forged or has expired."""
+        try:
+            return self._cipher.decrypt(value.encode() + b"==", self._lifetime).decode()
+        except InvalidToken:
+            return None
+
+    def _cookie(self, value: str, max_age: int | None) -> Cookie:
+        return Cookie(self.name, value=value, max_age=max_age, secure=self._is_secure, httponly=True, samesite="lax")
+
+
+class Logins(Protocol):
+    """How one kind of server recognises its callers. A subject is the text by which it knows a caller again."""
+
+    cookie: LoginCookie
+    takes_user_tokens: bool
+    """Whether a user's token logs in. If not, only the one-time token in the URL that `raftctl ui` prints does."""
+
+    def serves_host(self, host: str) -> bool:
+        """Return whether a request may name this host, which is in lower case and has no port."""
+
+    def subject_of(self, token: str) -> str | None:
+        """Return the subject for which a token may stand, or None if it cannot be valid."""
+
+    def visit(self, subject: str | Identity) -> AbstractAsyncContextManager[Visitor]:
+        """Give the visitor for a subject or a client certificate during a block. Raises `Denied` if it is not valid."""
