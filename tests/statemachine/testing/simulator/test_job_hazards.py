@@ -69,7 +69,7 @@ def counting_only_files_as_results(patch):
         (taking_any_node_for_ready, "is not ready at a concrete address", 2),
         (forgetting_what_a_node_uses, "is over its capacity", 10),
         (not_waiting_for_the_last_iteration, "two iterations", 4),
-        (a_back_off_that_never_ends, "some job did not end", 7),
+        (a_back_off_that_never_ends, "some job did not end", 3),
         (giving_up_a_node_as_soon_as_it_is_down, "was given up after", 1),
         (waiting_for_a_node_for_ever, "no task was given up", 1),
         (counting_a_lost_attempt_as_well_as_its_retry, "does not count exactly once", 1),
