@@ -4,7 +4,6 @@ from collections import Counter
 
 import pytest
 
-from statemachine.kernel.steps import finish
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.overview import details, slots
 from tests.statemachine.model.world import World, spec
@@ -16,7 +15,7 @@ def world():
 
 
 def ask(world, query, *arguments):
-    return finish(query.function(world.view, *arguments))
+    return query(world.view, *arguments)
 
 
 def totals(grid):
