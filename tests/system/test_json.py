@@ -14,7 +14,17 @@ from tests.surface.describing import commands
 from tests.system.harness import RAFTCTL
 
 ROOT = Path(__file__).parents[2]
-_MAPS = {"labels", "record", "digests", "placements", "subnets", "missing", "stranded_volumes"}
+_MAPS = {
+    "resources",
+    "free_resources",
+    "labels",
+    "record",
+    "digests",
+    "placements",
+    "subnets",
+    "missing",
+    "stranded_volumes",
+}
 _ELSEWHERE = {
     "completion": "a script",
     "job schema": "compared with docs/job.schema.json",
