@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from statemachine.client.api.ca import AsyncCa as AsyncCa, Ca as Ca
     from statemachine.client.api.config import AsyncConfig as AsyncConfig, Config as Config
     from statemachine.client.api.disks import AsyncDisks as AsyncDisks, Disks as Disks
+    from statemachine.client.api.exec_sessions import AsyncExec as AsyncExec, Exec as Exec
     from statemachine.client.api.images import (
         AsyncImages as AsyncImages,
         AsyncRegistry as AsyncRegistry,
@@ -221,6 +222,8 @@ else:
         "Users": "client.api.users",
         "JobExport": "client.jobspec.export",
         "Problem": "client.api.problems",
+        "AsyncExec": "client.api.exec_sessions",
+        "Exec": "client.api.exec_sessions",
         "Why": "model.jobs.views",
         "enable_logging": "runtime.logs",
         "trust_ca": "node.rotation",

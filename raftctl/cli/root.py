@@ -18,6 +18,7 @@ _COMMANDS = {
     "lifecycle": ["bootstrap", "join", "start", "stop"],
     "systemd": ["systemd"],
     "status": ["status", "check"],
+    "top": ["top"],
     "node": ["invite", "node", "leader"],
     "config": ["config"],
     "run": ["run"],

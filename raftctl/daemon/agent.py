@@ -15,6 +15,7 @@ from raftctl.runner.drivers.python.build import BuildTools
 from raftctl.runner.drivers.python.driver import PythonDriver
 from raftctl.runner.drivers.python.environments import Environments
 from raftctl.runner.drivers.registry import RegistryDriver
+from raftctl.runner.exec_sessions import ExecSessions
 from raftctl.runner.file_cache import FileCache
 from raftctl.runner.gc import TaskRetention
 from raftctl.runner.ingress import Ingress
@@ -76,6 +77,7 @@ class Agent:
         launcher = Launcher(caller, place, cgroups, self._mounts, space, drivers, programs.path, self.answer, devices)
         self.runner = Runner(directory.tasks, store, spawner, launcher, _retention(options))
         self._ingress, self._usage = Ingress(caller, listen_host), UsageSampler(programs, devices)
+        self._exec_sessions = ExecSessions(directory.tasks)
         self.checks = [
             self._check_tasks,
             cgroups.check,
@@ -91,6 +93,7 @@ class Agent:
             self.runner.run(self._caller, self._node_id),
             self._manage_volumes(),
             self._ingress.run(),
+            self._exec_sessions.run(),
             self._statuses.report_changes(self._caller),
         )
 
@@ -115,7 +118,7 @@ class Agent:
             await first_where(updates, lambda held: all(lease.token not in tokens for lease in held.values()))
 
     async def answer(self, request: requests.ForNodeFiles) -> object:
-        """Answer a request to read a task's output or result files, a volume, or the use of this node."""
+        """Answer a request for a task's output or result files, a volume, this node's use, or a command in a task."""
         match request:
             case requests.ReadOutput():
                 return await self.runner.output.read_output(request)
@@ -130,6 +133,8 @@ class Agent:
             case requests.ReadVolume():
                 await self.runner.has_adopted.wait()
                 return await self._sender.read(request)
+            case _:
+                return await self._exec_sessions.answer(request)
 
     async def await_ports(self) -> None:
         """Wait, for a few seconds at most, until the published ports accept connections."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import select
+import signal
 import termios
 
 from tests.system.harness import TIMEOUT
@@ -26,6 +27,19 @@ class Terminal:
         self._process.kill()
         self._process.wait()
         os.close(self._ours)
+
+    def type(self, keys):
+        os.write(self._ours, keys)
+
+    def resize(self, rows, columns):
+        termios.tcsetwinsize(self._ours, (rows, columns))
+        self.signal(signal.SIGWINCH)
+
+    def signal(self, number):
+        self._process.send_signal(number)
+
+    def wait(self):
+        return self._process.wait(TIMEOUT)
 
     def read(self, until=None):
         """All that it has shown, without colours, once those words are there or the command has ended."""

@@ -1,5 +1,6 @@
 """`task`: listing and inspecting tasks, each of which is one attempt at a job's slot."""
 
+import os
 import shlex
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from typing import Any
 import click
 
 import statemachine as sm
-from raftctl.cli.support import names, printing, values
+from raftctl.cli.support import attaching, names, printing, values
 from raftctl.cli.support.invocation import Group, Invocation, option_set, pass_async_cluster
 from raftctl.cli.support.streaming import Copier
 from raftctl.cli.support.summary import format_time, run_time
@@ -118,6 +119,28 @@ def restart(invocation: Invocation, task: str) -> None:
     found = invocation.cluster.jobs.restart_task(task)
     message = f"Task {found.id[:8]} is being replaced. Follow it with `raftctl job wait {found.job}`."
     invocation.show_message(found, message)
+
+
+@task.command("exec")
+@click.argument("task", type=names.TASK)
+@click.argument("command", nargs=-1, required=True)
+@click.option(
+    "-t/-T", "--tty/--no-tty", default=None, help="Give it a terminal. By default, if run on one."
+)
+@pass_async_cluster
+async def exec_command(
+    invocation: Invocation, cluster: sm.AsyncCluster, task: str, command: tuple[str, ...], tty: bool | None
+) -> int:
+    """Run a command in a task's directory or container, and exit with its code. Put -- before COMMAND.
+
+    The command has the task's user, variables, secrets and limits. It is killed when the task or this client ends.
+    """
+    if invocation.wants_json:
+        raise click.UsageError("this prints its command's own output, so it cannot go with --format json.")
+    has_terminal = os.isatty(0) and os.isatty(1) if tty is None else tty
+    size, term = attaching.terminal_size() if has_terminal else None, os.environ.get("TERM") or "xterm"
+    async with cluster.jobs.exec(task, command, terminal=size, term=term) as process:
+        return await attaching.attach(process, has_terminal=has_terminal)
 
 
 def _describe(found: sm.TaskStory) -> None:

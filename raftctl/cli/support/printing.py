@@ -14,11 +14,11 @@ from statemachine.kernel.redaction import redact
 _GAP = "  "
 _MIN_WRAP_WIDTH = 20
 """The fewest columns in which a row's last cell is wrapped. With fewer, the terminal wraps the row."""
-_STATE_STYLES = {
+STATE_STYLES = {
     **dict.fromkeys(("ready", "succeeded", "ok"), "green"),
     **dict.fromkeys(("joining", "pending", "assigned", "cordoned", "draining", "stopped"), "yellow"),
-    **dict.fromkeys(("provisioning", "releasing", "moving"), "yellow"),
-    **dict.fromkeys(("down", "failed", "lost", "crash-loop"), "red"),
+    **dict.fromkeys(("provisioning", "releasing", "moving", "warning"), "yellow"),
+    **dict.fromkeys(("down", "failed", "lost", "crash-loop", "critical"), "red"),
 }
 
 errors_as_json = False
@@ -51,15 +51,15 @@ def json(document: object) -> None:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print rows in aligned columns, under `headers` if there are any. Only on a terminal are long rows wrapped."""
-    lines = [list(headers)] * bool(headers) + [[_cell(value) for value in row] for row in rows]
+    lines = [list(headers)] * bool(headers) + [[cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)][:-1]
     indent = sum(widths) + len(_GAP) * len(widths)
     room = os.get_terminal_size(sys.stdout.fileno()).columns - indent if sys.stdout.isatty() else 0
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
     def styled(cell: str, is_header: bool) -> str:
-        if coloured and (is_header or cell in _STATE_STYLES):
-            return click.style(cell, bold=True) if is_header else click.style(cell, fg=_STATE_STYLES[cell])
+        if coloured and (is_header or cell in STATE_STYLES):
+            return click.style(cell, bold=True) if is_header else click.style(cell, fg=STATE_STYLES[cell])
         return cell
 
     for number, (*cells, last) in enumerate(lines):
@@ -89,7 +89,8 @@ def _escaped_lines(text: str) -> str:
     return "\n".join(map(escaped, text.split("\n")))
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
+    """Return a value as a table shows it."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, datetime):

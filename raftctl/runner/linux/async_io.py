@@ -1,6 +1,7 @@
 """What asyncio lacks for processes and descriptors: waiting without reaping or reading, and a write that can't fail."""
 
 import asyncio
+from collections.abc import Sequence
 
 from raftctl.runner.linux import libc
 
@@ -12,12 +13,23 @@ async def await_exit(pid: int) -> None:
 
 
 async def await_readable(descriptor: int) -> None:
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor, readable.set)
+    await await_ready(readable=[descriptor])
+
+
+async def await_ready(*, readable: Sequence[int] = (), writable: Sequence[int] = ()) -> None:
+    """Wait until one of these descriptors can be read, or written, without blocking."""
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
     try:
-        await readable.wait()
+        for descriptor in readable:
+            loop.add_reader(descriptor, ready.set)
+        for descriptor in writable:
+            loop.add_writer(descriptor, ready.set)
+        await ready.wait()
     finally:
-        loop.remove_reader(descriptor)
+        for descriptor in readable:
+            loop.remove_reader(descriptor)
+        for descriptor in writable:
+            loop.remove_writer(descriptor)
 
 
 def send(writer: asyncio.StreamWriter, data: bytes) -> None:

@@ -14,24 +14,23 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from raftctl.runner.supervisor.capture import Capture
     from raftctl.runner.supervisor.runc import RuncRuntime
 
 
 class Child:
-    """A process that the supervisor starts: the payload or a sidecar."""
+    """A process that the supervisor starts: the payload, a sidecar, or a command of `task exec`."""
 
     def __init__(
         self,
         launch: dict[str, Any],
         name: str,
         command: list[str],
-        stdout: Capture,
-        stderr: Capture,
+        streams: dict[int, int],
         runc: RuncRuntime | None,
     ) -> None:
+        """`streams` gives the descriptors that become the process's standard streams, by their numbers there."""
         self._name, self._runc = name, runc
-        self._launch, self._command, self._outputs = launch, command, (stdout.write_end, stderr.write_end)
+        self._launch, self._command, self._streams = launch, command, streams
         self._kill_pipe: tuple[int, ...] = ()
         self.pid = 0
         self.exit_code: int | None = None
@@ -66,11 +65,15 @@ class Child:
             if not self._runc:  # runc does this for the container, and keeps its own score.
                 oom.raise_score()
             step = "run"
-            for descriptor, write_end in enumerate(self._outputs, 1):
-                os.dup2(write_end, descriptor)
+            for descriptor, source in self._streams.items():
+                os.dup2(source, descriptor)
+            if 0 in self._streams and os.isatty(0):
+                import termios  # Only a command of `task exec` has a terminal.
+
+                fcntl.ioctl(0, termios.TIOCSCTTY, 0)
             os.chdir(protocol.WORK)
             if user := self._launch["user"]:
-                _switch_user(user["uid"], user["gid"], user["groups"])
+                _switch_user(user["uid"], user["gid"], user["groups"], list(self._streams))
                 if user.get("no_new_privileges"):
                     libc.forbid_new_privileges()
             libc.signal_on_parents_death(signal.SIGKILL)  # A change of user clears this, so it comes after that.
@@ -116,8 +119,8 @@ class Child:
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _switch_user(uid: int, gid: int, groups: list[int]) -> None:
-    for descriptor in (1, 2):  # Otherwise the task could not open /dev/stdout.
+def _switch_user(uid: int, gid: int, groups: list[int], streams: list[int]) -> None:
+    for descriptor in streams:  # Otherwise the task could not open /dev/stdout.
         os.fchown(descriptor, uid, gid)
     os.setgroups(groups)
     os.setgid(gid)

@@ -8,6 +8,7 @@ import contextlib
 import hmac
 import os
 import secrets
+import socket
 from collections.abc import AsyncIterator
 from typing import TypeVar
 
@@ -56,6 +57,11 @@ class SupervisorConnection:
     def extend_fence(self, until: float) -> None:
         """Tell the supervisor the new deadline of the task's lease."""
         send(self._writer, protocol.UNTIL + b"%d\n" % (until * 1000))
+
+    def exec(self, descriptors: list[int]) -> None:
+        """Have a command started, with a socket for its monitor and its three streams. A refusal closes the socket."""
+        with socket.socket(fileno=os.dup(self._writer.get_extra_info("socket").fileno())) as copy:
+            socket.send_fds(copy, [protocol.EXEC + b"\n"], descriptors)
 
     async def wait(self) -> None:
         """Wait until the supervisor closes the connection, which it does by exiting."""

@@ -31,7 +31,7 @@ import time
 from collections.abc import Callable
 
 from raftctl.runner.linux import libc, processes
-from raftctl.runner.supervisor import oom, ports, protocol
+from raftctl.runner.supervisor import exec_command, oom, ports, protocol
 from raftctl.runner.supervisor.accounting import UsageMeter
 from raftctl.runner.supervisor.capture import Capture, ResultCapture
 from raftctl.runner.supervisor.child import Child
@@ -94,12 +94,14 @@ class Supervisor:
         self._captures = [self._stdout, Capture("stderr", launch["output_limit"])]
         self._runc = RuncRuntime(launch) if launch["container"] else None
         self._signals = ContainerSignals() if self._runc else ProcessSignals()
-        stdout, stderr = self._captures
-        self._payload = Child(launch, protocol.PAYLOAD, launch["command"], stdout, stderr, self._runc)
+        outputs = {number: capture.write_end for number, capture in enumerate(self._captures, 1)}
+        self._payload = Child(launch, protocol.PAYLOAD, launch["command"], outputs, self._runc)
+        self._monitors: set[int] = set()
+        """The unreaped monitors of the commands that `task exec` has started."""
         self._sidecars = []
         for name, command in launch["sidecars"].items():
             self._captures.append(capture := Capture(protocol.sidecar_stream(name), launch["output_limit"]))
-            process = Child(launch, capture.stream, command, capture, capture, self._runc)
+            process = Child(launch, capture.stream, command, dict.fromkeys((1, 2), capture.write_end), self._runc)
             self._sidecars.append(SidecarProcess(name, process))
         # A daemon of release 0.1 leaves these out.
         storage = launch.get("storage") or {"folders": [], "layers": [], "disks": [], "limit": 0}
@@ -119,7 +121,9 @@ class Supervisor:
         """Claim the task, run it until all of its processes have ended, and record the result."""
         self._claim()
         started_at, error = time.time(), None if self._is_fenced() else self._start()
+        self._socket.on_exec = self._start_command
         ending = None if error else self._await_payload()
+        self._end_commands()
         if ending:
             self._stop_processes(self._payload_processes)
         self._wait(lambda: self._payload.exit_code is not None or not self._payload.pid)
@@ -296,6 +300,17 @@ class Supervisor:
             return protocol.STOPPED
         return protocol.STDOUT_LOST if self._stdout.error else protocol.TIMED_OUT
 
+    def _start_command(self, descriptors: list[int]) -> None:
+        if self._payload.exit_code is None:
+            self._monitors.add(exec_command.fork_monitor(self._launch, self._payload.pid, descriptors))
+
+    def _end_commands(self) -> None:
+        """Kill the commands of `task exec` at once, so that an open shell does not use up the task's grace period."""
+        self._socket.on_exec = None
+        for monitor in self._monitors:
+            exec_command.kill_tree(monitor)
+        self._wait(lambda: not self._monitors or self._must_kill_now(), time.monotonic() + _KILL_TIMEOUT)
+
     def _is_fenced(self) -> bool:
         return self._fence is not None and self._fence.is_near
 
@@ -384,6 +399,7 @@ class Supervisor:
             should_check |= self._stdout.error is not None
 
     def _note_exit(self, pid: int, exit_code: int) -> None:
+        self._monitors.discard(pid)
         for process in self._managed():
             if process.pid == pid and process.exit_code is None:
                 process.exit_code = exit_code

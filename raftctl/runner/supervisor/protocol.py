@@ -9,7 +9,7 @@ the payload ended, and the final state of the task's other processes and of its 
 
 On the socket, the supervisor first sends its version. The daemon sends `PROVE` and a nonce, and receives a proof that
 only a reader of `launch` could compute. After that it may send `STOP`, `FILLING_DISK`, or `UNTIL` and a later deadline
-for the task's fence, in milliseconds.
+for the task's fence, in milliseconds. It may also send `EXEC` with four descriptors, which `exec_command.py` describes.
 """
 
 from functools import cache
@@ -39,6 +39,7 @@ CLAIM_LINES = {"supervisor": (0, 512), "exit": (512, 1536), "final_state": (2048
 """The offset and the size of each line of the claim file."""
 
 PROVE, STOP, UNTIL, FILLING_DISK = b"prove ", b"stop", b"until ", b"filling disk"
+EXEC = b"exec"
 STOPPED, TIMED_OUT, FENCED, DISOWNED, TERMINATED = "stopped", "timed out", "fenced", "disowned", "terminated"
 """The reasons for which a supervisor ends its task's command, stored as `ending` in the claim file.
 

@@ -85,3 +85,23 @@ class RuncRuntime:
             runc += "--log-format", "json", "--log", os.path.join(self._task_path, protocol.RUNTIME_LOG)
             run += "--keep", "--pid-file", os.path.join(self._task_path, protocol.STARTED)
         os.execve(runc[0], [*runc, *run, name], {protocol.LINEAGE: env[protocol.LINEAGE]})
+
+
+class RuncExec(RuncRuntime):
+    """Runs a further command in a task's main container. runc finds that only from within its own namespaces."""
+
+    def __init__(self, launch: dict[str, Any], namespaces: list[int], term: str | None) -> None:
+        """`namespaces` are descriptors of runc's PID and mount namespaces. With `term`, the command has a terminal."""
+        super().__init__(launch)
+        (self._pids, self._mounts), self._term = namespaces, term
+
+    def fork(self) -> int:
+        libc.call("setns", self._pids, _NEW_PIDS)
+        return os.fork()
+
+    def exec_container(self, name: str, command: list[str]) -> None:
+        """Replace this process with runc, which gives the command the container's user, variables and confinement."""
+        libc.call("setns", self._mounts, _NEW_MOUNTS)
+        runc = [self._container["runc"], "--root", os.path.join(self._task_path, protocol.BUNDLE), "exec"]
+        runc += ["--tty", "--env", f"TERM={self._term}"] if self._term else []
+        os.execve(runc[0], [*runc, name, *command], {protocol.LINEAGE: self._launch["env"][protocol.LINEAGE]})

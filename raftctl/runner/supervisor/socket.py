@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import os
 import socket
+from collections.abc import Callable
 
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.fence import Fence
 
 _MAX_LINE = 256
 _MAX_CLIENTS = 8
+_EXEC_DESCRIPTORS = 4
 
 
 class ControlSocket:
@@ -20,6 +23,8 @@ class ControlSocket:
         self.pid: int | None = None
         """The payload's process ID, which is sent to each daemon that connects."""
         self.stop_requested = self.is_blamed_for_disk = False
+        self.on_exec: Callable[[list[int]], None] | None = None
+        """What to call with the descriptors of an `EXEC`, or None while the task takes no command."""
 
     @property
     def is_connected(self) -> bool:
@@ -42,19 +47,25 @@ class ControlSocket:
 
     def _receive(self, descriptor: int) -> None:
         client, buffer = self._clients[descriptor]
-        with contextlib.suppress(OSError):
-            buffer += (data := client.recv(_MAX_LINE))
+        with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+            data, passed, _, _ = socket.recv_fds(client, _MAX_LINE, _EXEC_DESCRIPTORS)
+            for each in passed:
+                cleanup.callback(os.close, each)
+                os.set_inheritable(each, False)
+            buffer += data
             *lines, buffer[:] = buffer.split(b"\n")
             for line in lines:
-                self._handle_line(client, bytes(line))
+                self._handle_line(client, bytes(line), passed)
             if data and len(buffer) < _MAX_LINE:
                 return
         del self._clients[descriptor]
         client.close()
 
-    def _handle_line(self, client: socket.socket, line: bytes) -> None:
+    def _handle_line(self, client: socket.socket, line: bytes, passed: list[int]) -> None:
         if line == protocol.STOP:
             self.stop_requested = True
+        elif line == protocol.EXEC and self.on_exec and len(passed) == _EXEC_DESCRIPTORS:
+            self.on_exec(passed)
         elif line == protocol.FILLING_DISK:
             self.is_blamed_for_disk = True
         elif line.startswith(protocol.UNTIL) and self._fence:

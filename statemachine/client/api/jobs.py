@@ -7,14 +7,16 @@ import datetime
 import io
 import os
 import time
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
 import msgspec
 from msgspec.structs import asdict, replace
 
+from statemachine.client.api import exec_sessions
 from statemachine.client.api.base import Api, read_pages
+from statemachine.client.api.exec_sessions import AsyncExec, Exec
 from statemachine.client.api.iterations import ended_slots, follow_iteration, read_tasks
 from statemachine.client.api.large_changes import await_effects, call_or_begin
 from statemachine.client.api.logs import Stream, TaskNode
@@ -27,7 +29,7 @@ from statemachine.client.jobspec.job import Job
 from statemachine.client.jobspec.text_files import Source
 from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import unknown_if_retrying
-from statemachine.client.sync import Blocking, iterate
+from statemachine.client.sync import Blocking, entered, iterate
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import (
     Conflict,
@@ -395,6 +397,15 @@ class AsyncJobs(Api):
         node = TaskNode(self._caller, task, patient=patient or follow, sidecar=sidecar, on_wait=on_wait)
         return node.stream(stream, follow=follow, tail=tail, on_cut=on_cut)
 
+    def exec(
+        self, task: str, command: Sequence[str] | str, *, terminal: tuple[int, int] | None = None, term: str = "xterm"
+    ) -> contextlib.AbstractAsyncContextManager[AsyncExec]:
+        """Run a command in a running task during the block, with the task's user, directory, variables and limits.
+
+        A string runs under /bin/sh -c. `terminal` gives it a terminal of that many rows and columns, of type `term`.
+        """
+        return exec_sessions.start(self._caller.without_request_id(), task, command, terminal, term)
+
     async def _last_output(self, task: str) -> str | None:
         """Return the end of a task's stderr, or else of its stdout, or None if neither can be read quickly."""
         with contextlib.suppress(OutputMissing, NotFound, TimeoutError):
@@ -423,6 +434,17 @@ class AsyncJobs(Api):
 @public
 class Jobs(Blocking[AsyncJobs]):
     """The blocking form of `AsyncJobs`."""
+
+    @contextlib.contextmanager
+    def exec(
+        self, task: str, command: Sequence[str] | str, *, terminal: tuple[int, int] | None = None, term: str = "xterm"
+    ) -> Iterator[Exec]:
+        """Run a command in a running task during the block, with the task's user, directory, variables and limits.
+
+        A string runs under /bin/sh -c. `terminal` gives it a terminal of that many rows and columns, of type `term`.
+        """
+        with entered(self._runner, self._inner.exec(task, command, terminal=terminal, term=term)) as process:
+            yield Exec(self._runner, process)
 
     # `python -m tests.surface.blocking` writes the rest of this class from `AsyncJobs`.
 

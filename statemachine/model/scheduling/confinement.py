@@ -63,9 +63,14 @@ def replan(tx: Transaction) -> None:
 
 def is_operator(tx: Transaction) -> bool:
     """Return whether the command was called by a remote user who is not an admin."""
-    if tx.caller is None or not tx.caller.startswith("user:"):
+    return names_operator(tx, tx.caller)
+
+
+def names_operator(view: View, caller: str | None) -> bool:
+    """Return whether a value of `tx.caller` stands for a remote user who is not an admin."""
+    if caller is None or not caller.startswith("user:"):
         return False
-    user = tx.get(users.users, tx.caller.removeprefix("user:"))
+    user = view.get(users.users, caller.removeprefix("user:"))
     return user is None or user.role is not users.Role.ADMIN
 
 

@@ -10,6 +10,7 @@ from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import (
     change_record,
     commands as job_commands,
+    exec_access,
     iterations,
     reconciler,
     records as jobs,
@@ -49,8 +50,7 @@ def restart_task(tx: Transaction, reference: str) -> job_views.TaskInfo:
     task = tasks.resolve(tx, reference)
     job = _running_service(tx, task.job, "Use `raftctl job rerun` to run its slots again.")
     if task.node is None or task.state.is_final or task.stop:
-        state = "stopping" if task.stop and not task.state.is_final else task.state
-        raise Conflict(f"task {task.id[:8]} is {state}, so it cannot be restarted", code="task_not_running")
+        raise exec_access.not_running(task)
     service = jobs.current_spec(tx, job).service
     if job.rollout and job.rollout.phase is Phase.STALLED and service and service.update.on_failure == "pause":
         raise Conflict(

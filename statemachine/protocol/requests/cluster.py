@@ -14,6 +14,7 @@ from statemachine.model.disks.records import Source
 from statemachine.model.overview.topics import Topic
 from statemachine.protocol.requests import store
 from statemachine.protocol.requests.admission import FromAnonymous
+from statemachine.protocol.requests.exec_sessions import ForExec
 from statemachine.protocol.requests.files import AboutFiles
 from statemachine.protocol.requests.front_ends import FromFrontEnd
 from statemachine.protocol.requests.inputs import ForInputs
@@ -330,7 +331,7 @@ class StopNode(Request[int], tag="StopNode"):
 
 
 ForLeader = store.Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode
-ForNodeFiles = ReadOutput | ReadFiles | ReadVolume | ForInputs | ReadUsage
+ForNodeFiles = ReadOutput | ReadFiles | ReadVolume | ForInputs | ReadUsage | ForExec
 ForRunner = ForNodeFiles | DrainNode | StopNode
 FromRunner = (
     ClaimIdentity | Register | Renew | Deregister | NextNodeAssignment | FetchSecrets | FetchLogin | CertifyRegistry

@@ -19,7 +19,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from statemachine.kernel.errors import Denied, Error, Unavailable
-from statemachine.model.cluster import nodes, rotation, tokens, trust, users
+from statemachine.model.cluster import nodes, rotation, tokens, trust, upgrades, users
+from statemachine.model.jobs import exec_access
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as r, store as store_requests
 from statemachine.protocol.requests.admission import (
@@ -31,6 +32,7 @@ from statemachine.protocol.requests.admission import (
     Recertify,
     RecertifyUser,
 )
+from statemachine.protocol.requests.exec_sessions import StartExec
 from statemachine.protocol.rpc import RunnerRequest
 from statemachine.replica.api import authorization
 from statemachine.replica.api.admission import Admissions
@@ -151,6 +153,9 @@ class Gateway:
                 return authorization.describe(self.store.view, peer)
             if isinstance(request, store_requests.Submit):
                 request = store_requests.Submit(replace(request.proposal, caller=self._caller_name(peer)), peer)
+            if isinstance(request, StartExec):
+                arguments = request.task, request.node, self._caller_name(peer), request.terminal is not None
+                request = replace(request, only_if_confined=await self._admit_exec(*arguments))
             return await self.handlers.answer_client(cursors, request, runner_key)
 
         async def check_and_answer(peer: Identity, request: r.AnyRequest) -> object:
@@ -175,6 +180,15 @@ class Gateway:
             dispatcher.serving(runner, channel, hello.instance) if runner else contextlib.nullcontext(),
         ):
             await channel.run(partial(dispatch.answer, partial(check_and_answer, peer) if peer else answer))
+
+    async def _admit_exec(self, task: str, node: str, caller: str, has_terminal: bool) -> bool:
+        """Have the cluster check and record a command in a task. A client that retries adds no event in an outage."""
+        await self.router.barrier()
+        upgrades.require(self.store.view, "running a command in a task")
+        record = self.store.view.get(nodes.nodes, node)
+        if record and (record.state is not nodes.NodeState.READY or self.dispatcher.route_to(node) is None):
+            raise Unavailable(f"node {record.name} is not reachable")
+        return await self.router.call(exec_access.admit, task, node, caller, has_terminal)
 
     def _caller_name(self, peer: Identity | None) -> str:
         """Return `tx.caller` for a peer's commands. A local connection, or a nameless caller, acts as this node."""

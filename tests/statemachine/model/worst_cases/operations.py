@@ -1,9 +1,9 @@
-"""The worst cases of scaling, restarting and exporting."""
+"""The worst cases of scaling, restarting, exporting and running a command in a task."""
 
 from hashlib import sha256
 
 from statemachine.kernel import blobs
-from statemachine.model.jobs import exports, spec as specs, tasks
+from statemachine.model.jobs import exec_access, exports, spec as specs, tasks
 from statemachine.model.services import commands as service_commands
 from tests.statemachine.model.world import spec
 from tests.statemachine.model.worst_cases.base import case, given, keys_of, large_service
@@ -24,3 +24,9 @@ def one_chunk(world):
     address = sha256(b"item").hexdigest()
     world.ask_for(spec("each", items=(specs.ItemChunk(0, address),)))
     return "each", address
+
+
+@case(exec_access.admit, large_service)
+def into_one_replica(world):
+    task = world.running()[0]
+    return task.id, task.node, "user:ada", True
