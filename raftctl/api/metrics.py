@@ -4,20 +4,25 @@ No label's values grow with the number of nodes or tasks. Only schedules are lab
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
+import io
 import shutil
 import socket
+import threading
 from collections import Counter
-from collections.abc import Iterator
-from http import HTTPStatus
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from itertools import islice
+from typing import Any, Generic, TypeVar
+from wsgiref.simple_server import WSGIRequestHandler
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import msgspec
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.registry import Collector
 
-from raftctl.api import http_server
 from raftctl.daemon.roles import RoleManager, RunnerRole
 from raftctl.runner.runner import Runner
 from statemachine.kernel import View
@@ -32,7 +37,11 @@ from transports.address import ListenAddress
 MAX_SCHEDULES = 500
 _BUCKETS = 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5
 _NODE_STATES = *(state.value for state in nodes.NodeState), "cordoned", "draining"
-_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+MAX_CONNECTIONS = 16
+"""The limit on open connections. A connection over the limit closes the oldest one."""
+_TIMEOUT = 5.0
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -46,20 +55,113 @@ def serving(listener: socket.socket, roles: RoleManager, runner: Runner) -> Iter
     address = ListenAddress(*listener.getsockname()[:2])
     roles.local_checks.append(lambda: HealthCheck("metrics", True, f"served at http://{address}/metrics"))
 
-    async def metrics() -> http_server.Page:
-        return http_server.Page(HTTPStatus.OK, _TEXT, generate_latest(registry))
+    async def collect() -> list[Metric]:
+        return list(registry.collect())
 
-    async def health() -> http_server.Page:
-        """Return the names of the failing checks. The endpoint is unauthenticated, so it names no node or address."""
+    async def failing_checks() -> list[str]:
         try:
-            failing = [check.name for check in (await roles.status()).checks if not check.ok]
+            return [check.name for check in (await roles.status()).checks if not check.ok]
         except Error:
-            failing = ["daemon"]
-        body = msgspec.json.encode({"healthy": not failing, "failing": failing}) + b"\n"
-        return http_server.Page(HTTPStatus.SERVICE_UNAVAILABLE if failing else HTTPStatus.OK, "application/json", body)
+            return ["daemon"]
 
-    with http_server.serving(listener, {"/metrics": metrics, "/health": health}, asyncio.get_running_loop()):
+    with serving_pages(listener, collect, failing_checks):
         yield
+
+
+@contextlib.contextmanager
+def serving_pages(
+    listener: socket.socket,
+    collect: Callable[[], Coroutine[Any, Any, list[Metric]]],
+    failing_checks: Callable[[], Coroutine[Any, Any, list[str]]],
+) -> Iterator[None]:
+    """Serve both pages on threads, so that a slow client never blocks the event loop, on which their data is read."""
+    loop, registry, failing = asyncio.get_running_loop(), CollectorRegistry(), _OnLoop(failing_checks)
+    registry.register(_LoopCollector(_OnLoop(collect)))
+    metrics = make_wsgi_app(registry)
+
+    def route(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if environ["REQUEST_METHOD"] not in ("GET", "HEAD"):
+            start_response("405 Method Not Allowed", [("Allow", "GET, HEAD")])
+            return []
+        if environ["PATH_INFO"] == "/metrics":
+            body = b"".join(metrics(environ | {"REQUEST_METHOD": "GET", "QUERY_STRING": ""}, start_response))
+        elif environ["PATH_INFO"] == "/health":  # It is unauthenticated, so it names no node or address.
+            names = failing.result()
+            start_response("503 Service Unavailable" if names else "200 OK", [("Content-Type", "application/json")])
+            body = msgspec.json.encode({"healthy": not names, "failing": names}) + b"\n"
+        else:
+            start_response("404 Not Found", [("Content-Type", "text/plain")])
+            body = b"Try /metrics or /health.\n"
+        return [body] if environ["REQUEST_METHOD"] == "GET" else iter([b""])  # A list would get a length of 0.
+
+    loop.add_reader(listener, _BoundedServer(listener, route).handle_request)
+    try:
+        yield
+    finally:
+        loop.remove_reader(listener)
+
+
+class _OnLoop(Generic[T]):
+    """Runs a coroutine function on the event loop for other threads. Concurrent callers share one run."""
+
+    def __init__(self, function: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        self._function, self._loop, self._lock = function, asyncio.get_running_loop(), threading.Lock()
+        self._run: concurrent.futures.Future[T] | None = None
+
+    def result(self) -> T:
+        with self._lock:
+            if (run := self._run) is None or run.done():
+                run = self._run = asyncio.run_coroutine_threadsafe(self._function(), self._loop)
+        return run.result(_TIMEOUT)
+
+
+class _LoopCollector(Collector):
+    def __init__(self, metrics: _OnLoop[list[Metric]]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> list[Metric]:
+        return self._metrics.result()
+
+
+class _QuietHandler(WSGIRequestHandler):
+    timeout = _TIMEOUT
+
+    def log_message(self, *_: object) -> None:
+        """Log nothing, because a line for each scrape would flood the daemon's log."""
+
+    def get_stderr(self) -> io.StringIO:
+        return io.StringIO()
+
+
+class _BoundedServer(ThreadingWSGIServer):
+    """Prometheus's server, on a socket that is bound already, and with at most `MAX_CONNECTIONS` connections."""
+
+    def __init__(self, listener: socket.socket, app: WSGIApplication) -> None:
+        super().__init__(("", 0), _QuietHandler, bind_and_activate=False)
+        self.socket.close()
+        self.socket, (self.server_name, self.server_port) = listener, listener.getsockname()[:2]
+        listener.setblocking(False)
+        self.setup_environ()
+        self.set_app(app)
+        self._connections: dict[socket.socket, None] = {}
+        self._lock = threading.Lock()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        with self._lock:
+            if len(self._connections) >= MAX_CONNECTIONS:
+                del self._connections[oldest := next(iter(self._connections))]
+                with contextlib.suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+            self._connections[request] = None
+        return True
+
+    def shutdown_request(self, request: Any) -> None:
+        with self._lock:
+            self._connections.pop(request, None)
+        super().shutdown_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Ignore a failed request, such as one whose client disconnected or timed out."""
 
 
 class _Gauges(Collector):

@@ -37,9 +37,11 @@ from statemachine.model.jobs.spec import JobSpec, Service
 from statemachine.model.jobs.tasks import Report, Task
 from statemachine.model.names import in_variable
 from statemachine.model.scheduling.confinement import is_confined
+from statemachine.model.services import discovery
 from statemachine.protocol.requests.cluster import FetchSecrets
 from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.concurrency import off_loop, race, running
+from transports.address import Address
 
 _PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
 """The retry policy for preparing a task on a full disk: `_PREPARE_TRIES` attempts, `_PREPARE_PAUSE` seconds apart.
@@ -170,10 +172,11 @@ class Launcher:
         if user:
             await off_loop(_chown_tree, directory.work.resolve(), user)
         disks = await self._mount_manager.attach(task.id, user) if spec.disks else []
+        env = self._environment(task, spec) | await self._service_variables(spec)
         base = Launch(
             task=task.id,
             command=spec.arguments(task.item),
-            env=self._devices.with_variables(task.id, spec, self._environment(task, spec)) | _disk_variables(disks),
+            env=self._devices.with_variables(task.id, spec, env) | _disk_variables(disks),
             gpus=self._devices.gpus_of(task.id),
             counted=spec.counted,
             timeout=spec.timeout,
@@ -242,6 +245,12 @@ class Launcher:
         names = [port.name for port in service.ports]
         timeout = max(service.update.timeout, service.health.restart_after)
         return LaunchService(names, self._node.host, self._node.local_host, service.health, timeout)
+
+    async def _service_variables(self, spec: JobSpec) -> dict[str, str]:
+        """Return the address, on this node, of each published port of the services that a job uses."""
+        ports = await retry(lambda: self._caller.read(discovery.service_ports, spec.uses)) if spec.uses else {}
+        host = self._node.host if spec.container else self._node.local_host
+        return {variable: str(Address(host, port)) for variable, port in ports.items()}
 
     def _environment(self, task: Task, spec: JobSpec) -> dict[str, str]:
         own = {

@@ -82,7 +82,7 @@ from statemachine.model.kv import (
 )
 from statemachine.model.overview import details, slots
 from statemachine.model.scheduling import confinement, planner, ready_gate
-from statemachine.model.services import commands as service_commands, endpoints
+from statemachine.model.services import commands as service_commands, discovery, endpoints
 
 APPS = (
     dedup.app,
@@ -138,6 +138,7 @@ APPS = (
     job_commands.app,
     service_commands.app,
     exports.app,
+    discovery.app,
     exec_access.app,
     large_changes.app,
     bound_jobs.app,

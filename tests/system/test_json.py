@@ -31,6 +31,7 @@ _ELSEWHERE = {
     "kv export": "a file for `kv import`",
     "kv watch": "a stream of sm.Change",
     "lock": "its command's output",
+    "task exec": "its command's output",
     "image ls": "a list of sm.ImageInfo",
     "image prune": "a list of sm.PruneResult",
     "image rm": "needs a registry, and so is among the tests of containers",
@@ -127,6 +128,10 @@ def shapes(cluster, folder):
         (folder / "jobs.yaml").write_text(_JOBS % seconds)
         ask("plan", "-f", folder / "jobs.yaml")
         ask("apply", "-f", folder / "jobs.yaml", "--wait")
+    ask("job export", "web")
+    ask("top")
+    ask("task restart", next(each["id"] for each in first.json("task", "ls", "web") if each["healthy"]))
+    ask("job scale", "web", 2)
     for command in ("addresses", "rollback", "stop"):
         ask(f"job {command}", "web")
 

@@ -124,9 +124,7 @@ def restart(invocation: Invocation, task: str) -> None:
 @task.command("exec")
 @click.argument("task", type=names.TASK)
 @click.argument("command", nargs=-1, required=True)
-@click.option(
-    "-t/-T", "--tty/--no-tty", default=None, help="Give it a terminal. By default, if run on one."
-)
+@click.option("-t/-T", "--tty/--no-tty", default=None, help="Give it a terminal. By default, if run on one.")
 @pass_async_cluster
 async def exec_command(
     invocation: Invocation, cluster: sm.AsyncCluster, task: str, command: tuple[str, ...], tty: bool | None

@@ -22,7 +22,7 @@ from raftctl.cli.support.invocation import Command, Invocation, pass_async_clust
 from statemachine.client.api.problems import find_problems, has_quorum
 
 _RECENT_FAILURES = 10
-_FAILURE_CODES = "job_failed", "node_not_ready", "service_crash_loop", "service_stalled", "service_rolled_back"
+_FAILURE_CODES = "job_failed", "node_down", "service_crash_loop", "service_stalled", "service_rolled_back"
 _SHORTEST_INTERVAL = 0.1
 _LINES_AROUND_ROWS = 3
 """A section's blank line, its title and its headers."""

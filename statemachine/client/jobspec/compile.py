@@ -196,6 +196,7 @@ def _base_spec(job: Job, slots: int) -> JobSpec:
         inputs=inputs,
         secrets=tuple(sorted(job.secrets.items())),
         after=tuple(dict.fromkeys((*job.after, *(each.job for each in inputs)))),
+        uses=tuple(sorted(set(job.uses))),
         schedule=_schedule(job),
         service=_service(job) if job.kind == "service" else None,
         disks=tuple(specs.Mount(disk) if isinstance(disk, str) else _mount(disk) for disk in job.disks),

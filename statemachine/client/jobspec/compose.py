@@ -28,7 +28,7 @@ _SERVICES = (
 _UPDATES = "Write `update: {parallelism: 1, order: start-first, on_failure: rollback}`"
 _START_PERIOD = "A new task has `update.timeout` to become healthy, and is checked every `interval` from its start"
 _RESERVATIONS = "A task reserves what it is limited to. Write `resources: {cpu: 0.5, memory: 512MiB}`"
-_NETWORKS = "All containers share one network, and a service is reached at the `publish` port of its `ports`"
+_NETWORKS = "All containers share one network, and `uses: [db]` gives a task the `publish` ports of db"
 _ADVICE = {
     "build": "Build the image first, upload it with `raftctl image push`, and name it in `image`",
     "configs": "Ship files with `files: [app.conf]`",

@@ -97,6 +97,7 @@ def _fields(spec: JobSpec, items: Sequence[str]) -> Iterator[tuple[str, object]]
     if spec.python:
         yield "pip", spec.python.requirements.splitlines() + ["-c constraints.txt"] * bool(spec.python.constraints_file)
         yield "python", spec.python.version
+    yield "uses", list(spec.uses)
     yield "user", spec.user
     yield "resources", _resources(spec)
     yield "priority", spec.priority

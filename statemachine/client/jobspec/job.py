@@ -161,6 +161,9 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     priority: Annotated[int, Meta(description="A higher one gets free room first. No task is pre-empted.")] = 0
     constraints: Annotated[Mapping[str, Text], Meta(description="Labels that a node must have; node is its name.")] = {}
     disks: Annotated[Sequence[Text | Disk], Meta(description="A task finds each in RAFTCTL_DISK_<NAME>.")] = ()
+    uses: Annotated[
+        Sequence[Text], Meta(description="Services whose published ports are in RAFTCTL_SERVICE_<JOB>_<PORT>.")
+    ] = ()
     after: Annotated[Sequence[str], Meta(description="It starts when these jobs have succeeded.")] = ()
     schedule: Annotated[str | None, Meta(description="Minute, hour, day, month and weekday, as in cron.")] = None
     timezone: Annotated[str | None, Meta(description="The schedule's zone, such as Europe/Berlin, or UTC.")] = None
@@ -196,4 +199,5 @@ class MapOptions(TypedDict, total=False):
     user: str | None
     stop: Stop
     disks: Sequence[str | Disk]
+    uses: Sequence[str]
     keep_runs: int

@@ -34,7 +34,7 @@ from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP
 from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.eligibility import Refusal, demands, mismatch
-from statemachine.model.services import endpoints, reconciler as services
+from statemachine.model.services import discovery, endpoints, reconciler as services
 
 app = App("raftctl.submissions")
 
@@ -266,6 +266,7 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
         specs.check(spec, has_items=bool(spec.items))
         _check_disks_and_secrets(view, spec)
         _check_kind(view, spec)
+        discovery.check(view, spec, given)
         for earlier in spec.after:
             if (awaited := given.get(earlier) or edits.stored_spec(view, earlier)) is None:
                 _require_expired_success(view, spec.name, earlier)

@@ -246,6 +246,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         **{f"disks.{disk.name}": disk.path or "used" for disk in spec.disks},
         "inputs": ", ".join(map(_describe_input, spec.inputs)) or None,
         **{f"notify.{number}": _describe_rule(rule) for number, rule in enumerate(spec.notify)},
+        "uses": ", ".join(spec.uses) or None,
         "after": ", ".join(spec.after) or None,
         "schedule": schedule and schedule.cron,
         "timezone": schedule and schedule.timezone,

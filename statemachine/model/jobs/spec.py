@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel import Record, View, blobs
@@ -31,7 +32,7 @@ MAX_ITEM = 64 * 2**10
 MAX_SIDECARS = 8
 MAX_DISKS = 16
 MAX_LISTED = 64
-"""The most entries in each of `after`, `constraints`, `inputs`, `outputs` and `secrets`."""
+"""The most entries in each of `after`, `constraints`, `inputs`, `outputs`, `secrets` and `uses`."""
 MAX_VARIABLES = 2000
 MAX_ARGUMENTS = 50_000
 """The most arguments in a job's command and its sidecars' commands together."""
@@ -295,6 +296,8 @@ class JobSpec(Record):
     """Who is told of the job's failures. Runners are not sent this field."""
     delivery: alert_rules.Delivery | None = None
     """The alert that this job delivers. Only the cluster makes such a job."""
+    uses: tuple[str, ...] = msgspec.field(name="used_services", default=())
+    """The services whose published ports a task finds in its variables."""
 
     def written_by(self, *, operator: bool) -> "JobSpec":
         role: Literal["author"] | None = "author" if operator else None
@@ -431,7 +434,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     yield "mode", spec.mode != "global" or (spec.slots == 1 and not has_items), "a global job's slots are its nodes"
     yield from _input_rules(spec)
     yield from _scheduling_rules(spec)
-    for field in ("after", "constraints", "outputs", "secrets"):
+    for field in ("after", "constraints", "outputs", "secrets", "uses"):
         yield field, len(getattr(spec, field)) <= MAX_LISTED, f"a job may list {MAX_LISTED} entries in `{field}`"
     for number, pattern in enumerate(spec.outputs):
         rule = f"the output {quoted(pattern)} must be a pattern that stays inside the task's directory"
@@ -442,6 +445,8 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
         yield f"secrets.{variable}", is_name(secret), "this takes the name of a secret, and never its value"
     for number, earlier_job in enumerate(spec.after):
         yield f"after.{number}", is_name(earlier_job), f"{quoted(earlier_job)} cannot name a job"
+    for number, service in enumerate(spec.uses):
+        yield f"uses.{number}", is_name(service), f"{quoted(service)} cannot name a service"
     yield from _disk_rules(spec)
     yield from _python_rules(spec)
     yield from alert_rules.conditions(spec.notify, is_service=spec.service is not None)

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.system.containers.rigs import fill_registry, finish, web
+from tests.system.containers.rigs import IMAGE, fill_registry, web
 from tests.system.harness import eventually
 from tests.system.services.rigs import apply, running
 from tests.system.terminal import Terminal
@@ -13,14 +13,19 @@ pytestmark = pytest.mark.thorough
 
 def test_a_command_runs_inside_the_container_and_ends_with_its_client(hosts, layout):
     fill_registry(node := hosts.add(), layout)
-    apply(node, web(publish=8080, user="1234", env={"WORD": "kept"}), "--wait")
-    [task] = running(node)
+    idle = {"name": "idle", "image": IMAGE, "command": ["sleep", "600"], "user": "1234", "stop": {"grace": 0}}
+    apply(node, [web(publish=8080), idle | {"env": {"WORD": "kept"}, "uses": ["web"]}])
+    [task] = eventually(lambda: running(node, "idle"))
+    node.run("job", "wait", "web")
     status = "grep -E 'Seccomp:|CapBnd' /proc/%s/status; cat /proc/%s/cgroup"
 
     def inside(script, **options):
         return node.run("task", "exec", task.id, "--", "sh", "-c", script, **options).stdout
 
     assert inside("echo $WORD $(id -u); cat; exit 3", input=b"\0\xff", text=False, code=3) == b"kept 1234\n\0\xff"
+    assert (
+        inside('wget -qO- "http://$RAFTCTL_SERVICE_WEB_HTTP/"') == inside(f"wget -qO- {running(node)[0].ip}:8000") != ""
+    )
     assert inside(status % ("self", "self")) == inside(status % (1, 1))
 
     script = "trap 'stty size' WINCH; trap 'exit 9' INT; echo $TERM; while :; do sleep 0.05; done"

@@ -4,11 +4,12 @@ from hashlib import sha256
 
 from statemachine.kernel import blobs
 from statemachine.model.jobs import exec_access, exports, spec as specs, tasks
-from statemachine.model.services import commands as service_commands
+from statemachine.model.services import commands as service_commands, discovery
 from tests.statemachine.model.world import spec
 from tests.statemachine.model.worst_cases.base import case, given, keys_of, large_service
 
 given(service_commands.scale, "web", 0, state=large_service)
+given(discovery.service_ports, ("web",) * specs.MAX_LISTED, state=large_service)
 given(exports.spec_with_webhooks, "job")
 given(exports.spec_without_webhooks, "job")
 

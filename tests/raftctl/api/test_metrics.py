@@ -1,8 +1,7 @@
 import asyncio
 import socket
-from http import HTTPStatus
 
-from raftctl.api import http_server
+from raftctl.api import metrics
 
 
 def test_visitors_that_arrive_while_a_page_is_being_made_share_it():
@@ -13,7 +12,7 @@ def test_visitors_that_arrive_while_a_page_is_being_made_share_it():
         most = max(most, making := making + 1)
         await asyncio.sleep(0.1)
         making -= 1
-        return http_server.Page(HTTPStatus.OK, "text/plain", b"made")
+        return ["made"]
 
     async def visit(address):
         reader, writer = await asyncio.open_connection(*address)
@@ -23,9 +22,8 @@ def test_visitors_that_arrive_while_a_page_is_being_made_share_it():
         return answer
 
     async def crowd():
-        pages, loop = {"/health": slow_page}, asyncio.get_running_loop()
-        with socket.create_server(("127.0.0.1", 0)) as listener, http_server.serving(listener, pages, loop):
+        with socket.create_server(("127.0.0.1", 0)) as listener, metrics.serving_pages(listener, slow_page, slow_page):
             return await asyncio.gather(*(visit(listener.getsockname()) for _ in range(8)))
 
-    assert all(answer.endswith(b"made") for answer in asyncio.run(crowd()))
+    assert all(b'["made"]' in answer for answer in asyncio.run(crowd()))
     assert most == 1
