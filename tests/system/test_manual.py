@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import secrets
 import shlex
@@ -14,6 +15,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from raftctl.cli.root import root
+from tests.raftctl.runner.devices import stand_in
 from tests.system.harness import eventually
 from tests.system.manual import PAGES, ROOT, Reader, blocks, commands
 from tests.system.services.rigs import answer, free_port, host_of
@@ -96,6 +98,23 @@ def test_the_page_on_sweeps(node, tmp_path):
     with Reader("docs/sweeps.md", tmp_path) as reader:
         assert reader.type(node) == "0.1 1\n0.1 2\n0.01 1\n0.01 2\n"
         assert reader.type(node, 2).endswith("[3 lr=0.01 seed=2] 0.01 2\n")
+
+
+@pytest.mark.thorough
+def test_the_page_on_scheduling(cluster, tmp_path):
+    cluster.env["PATH"] = f"{stand_in.install(tmp_path / 'bin', stand_in.listing(2))}:{cluster.env['PATH']}"
+    node = cluster.add()
+    (tmp_path / "grid.csv").write_text("rate\n0.1\n0.01\n")
+    (tmp_path / "train.py").write_text("import sys; print(*sys.argv[1:])")
+    (tmp_path / "evaluate.py").write_text("import os; print(os.environ['RAFTCTL_GPUS'])")
+
+    with Reader("docs/scheduling.md", tmp_path) as reader, node.connect() as client:
+        assert reader.type(node) == "--rate 0.1\n--rate 0.01\n"
+        assert reader.type(node) == "0,1\n"
+        seen = client.map(os.getenv, ["RAFTCTL_GPUS"], priority=5, resources={"gpus": 2})
+        assert list(seen) == ["0,1"]
+        node.run("run", "--detach", "--name", "sweep", "--gpus", 3, "--", "true")
+        assert reader.type(node).startswith("Job sweep is pending.\n- no node ")
 
 
 @pytest.mark.thorough

@@ -37,7 +37,11 @@ _node_options = option_set(
     click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
     click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (all that it may use)."),
     click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (all that it may use)."),
-    click.option("--gpus", type=values.GPUS, help="How many GPUs to offer, or which, as in 0,2 (auto: all it finds)."),
+    click.option(
+        "--gpus",
+        type=values.GPUS,
+        help="The GPUs to offer (auto: all it finds). `3` is a count, and `0,2` or `3,` is a list of indexes.",
+    ),
     click.option("--resource", "resources", type=values.AMOUNT, multiple=True, help="Offer N of a counted resource."),
     click.option("--keep-tasks", type=values.whole(0, 2**31), help="How many ended tasks' files to keep (10000)."),
     click.option(

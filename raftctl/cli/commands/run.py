@@ -81,7 +81,7 @@ _START_POLL = 0.02
 @click.option("--memory", type=values.SIZE, help="The memory that each task needs, and is limited to.")
 @click.option("--disk-space", type=values.SIZE, help="The disk space that each task needs, and is limited to.")
 @click.option("--processes", type=values.whole(1), help="The most processes for each task.")
-@click.option("--gpus", type=values.whole(0), help="The GPUs that each task needs. They are in CUDA_VISIBLE_DEVICES.")
+@click.option("--gpus", type=values.whole(0), help="How many GPUs each task gets, in CUDA_VISIBLE_DEVICES.")
 @click.option(
     "--resource", "custom", type=values.AMOUNT, multiple=True, help="A counted resource that each task needs."
 )

@@ -33,8 +33,11 @@ def parse_pair(text: str) -> tuple[str, str]:
 def parse_axis(text: str) -> tuple[str, list[str]]:
     """Parse `KEY=A,B`. A value that holds a comma is in double quotes, as in CSV, or has a backslash before that."""
     key, listed = parse_pair(text)
-    try:  # No argument can hold a NUL, so that can stand for an escaped comma.
-        (found,) = csv.reader([listed.replace("\\,", "\0")], strict=True)
+    listed = listed.replace("\\,", "\0")  # No argument can hold a NUL, so that can stand for an escaped comma.
+    if listed.endswith(","):
+        raise ValueError(f'{text!r} ends with a comma. Put no space after a comma, and write an empty value as ""')
+    try:
+        (found,) = csv.reader([listed], strict=True)
     except csv.Error:
         raise ValueError("a value that begins with a quote must end with one, and a line break needs quotes") from None
     return key, [value.replace("\0", ",") for value in found]
@@ -67,7 +70,9 @@ def parse_gpus(text: str) -> int | tuple[str, ...] | str:
         return int(text)
     listed = tuple(each.strip() for each in text.removesuffix(",").split(","))
     if text.isdecimal() or not all(map(_GPU.fullmatch, listed)) or len(listed) > devices.MAX_GPUS:
-        raise ValueError(f"{text!r} is not `auto`, a count of up to {devices.MAX_GPUS}, or a list such as 0,2")
+        raise ValueError(
+            f"{text!r} is not `auto`, a count of up to {devices.MAX_GPUS}, or a list of indexes such as `0,2` or `3,`"
+        )
     if len(set(listed)) < len(listed):
         raise ValueError("it names a GPU twice")
     return listed

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from statemachine.model.alerts import document
 from statemachine.protocol.requests.cluster import ReadOutput
 
 _STDERR_TIMEOUT = 3.0
+_CA_VARIABLES = "SSL_CERT_FILE", "SSL_CERT_DIR"
 _WEBHOOK_PROGRAM = Path(__file__).with_name("webhook.py").read_text(encoding="utf-8")
 """The program goes to Python as text, because the task's user may be unable to read the daemon's files."""
 
@@ -27,8 +29,10 @@ async def complete(caller: Caller, launch: Launch) -> Launch:
     parsed = json.loads(body)
     variables = {f"RAFTCTL_ALERT_{name.upper()}": parsed["raftctl"][name] for name in ("id", "event", "job")}
     variables |= {"RAFTCTL_ALERT": body.decode(), "RAFTCTL_ALERT_TEXT": parsed["text"]}
-    command = launch.command or ["python3", "-I", "-S", "-c", _WEBHOOK_PROGRAM]
-    return replace(launch, command=command, env=launch.env | variables)
+    if launch.command:
+        return replace(launch, env=launch.env | variables)
+    variables |= {name: os.environ[name] for name in _CA_VARIABLES if name in os.environ}
+    return replace(launch, command=["python3", "-I", "-S", "-c", _WEBHOOK_PROGRAM], env=launch.env | variables)
 
 
 async def _last_lines(caller: Caller, node_id: str, task_id: str) -> bytes | None:

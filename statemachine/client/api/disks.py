@@ -79,7 +79,7 @@ class AsyncDisks(Api):
         A service that holds the disk is stopped during the move, and a batch task that holds it is waited for. The move
         continues if this call is interrupted. If the move fails, the disk stays where it was, and `Conflict` says why.
         """
-        target = await self._caller.read(nodes.resolve, node)
+        target = await self._caller.read(nodes.resolve_for_client, node)
         await self._caller.call(migration.begin, name, target.name)
         while (found := await retry(lambda: self.inspect(name))).move and found.move.node == target.name:
             on_progress(found)

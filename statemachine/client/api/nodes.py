@@ -49,7 +49,7 @@ class AsyncNodes(Api):
 
     async def inspect(self, node: str) -> NodeInfo:
         """Return one node's role, state and resources."""
-        record = await self._caller.read(nodes.resolve, node)
+        record = await self._caller.read(nodes.resolve_for_client, node)
         for found in await self.list():
             if found.id == record.id:
                 return found
@@ -125,7 +125,7 @@ class AsyncNodes(Api):
 
     async def demote(self, node: str) -> NodeInfo:
         """Make a manager a runner, even if it is down. It deletes its replica, and its tasks keep running."""
-        record = await self._caller.read(nodes.resolve, node)
+        record = await self._caller.read(nodes.resolve_for_client, node)
         await self._caller.request_change(requests.DemoteNode(record.id))
         return await self._await_change("demotion", node, lambda found: found.role == nodes.RUNNER)
 
@@ -134,7 +134,7 @@ class AsyncNodes(Api):
 
         Removing a node that has local disks is refused, unless `force` gives those disks up.
         """
-        record = await self._caller.read(nodes.resolve, node)
+        record = await self._caller.read(nodes.resolve_for_client, node)
         gateway = (await self._caller.request(requests.GetStatus())).node.id
         try:
             await self._caller.request_change(requests.RemoveNode(record.id, force))

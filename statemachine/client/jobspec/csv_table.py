@@ -75,7 +75,7 @@ class _Row(NamedTuple):
     @property
     def is_data(self) -> bool:
         """Whether some cell looks like a value or like the name of a file."""
-        return self.value is not None or any(map(_FILE_NAME.fullmatch, self.filled))
+        return any(map(_is_data, self.filled))
 
     def count_in(self, mentions: Mentions) -> int:
         return sum(columns.from_header(cell) in mentions for cell in self.filled[:MAX_COLUMNS])
@@ -220,6 +220,25 @@ def _check_header(reading: _Reading) -> None:
             f"this could be the header, or a title above a header on line {below[0].line}. "
             f"Remove it if it is a title. {_NAME_IT}",
         )
+    if not reading.mentioned and below and not _has_typed_column(header, below):
+        raise _LineError(
+            header.line,
+            "this could be the header or a row of values, because the rows below it are plain words too. "
+            f"Begin the file with a row that names its columns. {_NAME_IT}",
+        )
+
+
+def _is_data(cell: str) -> bool:
+    return bool(_VALUE.fullmatch(cell) or _FILE_NAME.fullmatch(cell))
+
+
+def _has_typed_column(header: _Row, below: list[_Row]) -> bool:
+    """Return whether some cell of the header is a word, while most of those below it are values or names of files."""
+    for at, name in enumerate(header.cells):
+        column = [cell for row in below if at < len(row.cells) and (cell := row.cells[at].strip())]
+        if not _is_data(name.strip()) and 2 * sum(map(_is_data, column)) > len(column):
+            return True
+    return False
 
 
 def _doubtful_title(reading: _Reading) -> _Row | None:

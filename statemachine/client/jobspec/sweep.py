@@ -62,19 +62,21 @@ def read(each_row: object, matrix: object, command: Sequence[str]) -> Sweep:
 
 def warn_of_mistakes(job: str, sweep: Sweep, command: Sequence[str], env: Mapping[str, str]) -> None:
     """Issue a warning for each sign that a valid sweep is not what its author meant."""
-    for mistake in _mistakes(sweep, Mentions(command), env):
+    for mistake in _mistakes(sweep, command, env):
         warnings.warn(f"job {job}: {mistake}.", stacklevel=1)
 
 
-def _mistakes(sweep: Sweep, mentions: Mentions, env: Mapping[str, str]) -> Iterator[str]:
+def _mistakes(sweep: Sweep, command: Sequence[str], env: Mapping[str, str]) -> Iterator[str]:
     if not sweep.slots:
         yield "`each_row` has no rows, so the job has nothing to do"
         return
     if len(sweep.tables[0].names) > 1:
         yield from csv_table.suspect_rows(sweep.tables[0])
-    by_key = {columns.key(column.name): column for column in sweep.columns}
+    mentions, by_key = Mentions(command), {columns.key(column.name): column for column in sweep.columns}
     unused = [column.name for column in sweep.columns if column.name not in mentions]
     listed = ", ".join(column.name for column in sweep.columns[:_NAMES_LISTED]) + ", …" * (len(by_key) > _NAMES_LISTED)
+    if len(unused) == len(by_key) and "{}" in command:
+        yield f"{{}} is not replaced in a sweep. Name a column, such as {{{unused[0]}}}"
     for name in (name for name in mentions.placeholders if columns.key(name) not in by_key):
         bare = name.strip()
         meant = intended(columns.key(bare), by_key) if len(bare) <= parameters.MAX_NAME else None

@@ -14,7 +14,8 @@ _EXAMPLES = 5
 def reasons(view: View, name: str) -> Iterator[Reason]:
     """Yield the named job's alerts whose delivery has failed so far, and the last that was given up."""
     for _, alert in islice(view.find(records.troubled, name), _EXAMPLES):
-        logs = f". See `raftctl logs {alert.attempt_name}`" * (view.get(jobs.jobs, alert.attempt_name) is not None)
+        is_kept = view.get(jobs.jobs, alert.attempt_name) is not None
+        logs = f". See `raftctl job logs --stderr {alert.attempt_name}`" * is_kept
         what = f"its alert {alert.id} ({alert.incident.event}) has not reached its {alert.target}"
         yield Reason("alert_undelivered", f"{what} by attempt {alert.attempts}, because {alert.error}{logs}")
     if why := records.outcome_of(view, name).lost:

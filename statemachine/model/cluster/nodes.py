@@ -207,7 +207,6 @@ def named(view: View, name: str) -> Node | None:
     return next((node for _, node in view.find(by_name, name)), None)
 
 
-@app.query(name="resolve", role="reader")
 def resolve(view: View, reference: str) -> Node:
     """Return the node with this name, or with this unique prefix of its ID. Raise `NotFound` if there is none."""
     if node := named(view, reference):
@@ -215,6 +214,12 @@ def resolve(view: View, reference: str) -> Node:
     if next(view.find(_removed_by_name, reference), None):
         raise NotFound(f"the node {reference} has been removed", code="node_removed")
     return by_id_prefix(view, nodes, "node", reference)
+
+
+@app.query(name="resolve", role="reader")
+def resolve_for_client(view: View, reference: str) -> Node:
+    """Return a node without its devices. A client of release 0.1 would refuse a record that has them."""
+    return replace(resolve(view, reference), offered=Devices(), held_gpus=(), used_counted=())
 
 
 def certified_hosts(role: str, hosts: Iterable[str]) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """The program that posts to a webhook verifies TLS, gives up in time, and never prints the URL."""
 
 import socket
-import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,6 @@ import pytest
 from raftctl.runner.alerts import webhook
 from statemachine.model.alerts.delivery import WEBHOOK_ERRORS
 from tests.system.jobs.webhooks import Webhook
-from transports import certificates
 
 pytestmark = pytest.mark.thorough
 
@@ -48,13 +46,9 @@ def test_a_webhook_that_never_answers_is_given_up_in_time():
 
 
 def test_an_untrusted_certificate_gets_no_request(tmp_path):
-    key = certificates.new_key()
-    (tmp_path / "both.pem").write_bytes(key + certificates.self_signed(key))
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tmp_path / "both.pem")
     with Webhook() as hook:
-        hook.socket = context.wrap_socket(hook.socket, server_side=True)
+        hook.use_tls(tmp_path)
 
-        assert "certificate" in post(hook.open().url.replace("http:", "https:"))
+        assert "certificate" in post(hook.open().url)
 
     assert hook.requests == []

@@ -84,3 +84,13 @@ def test_events_are_filtered_and_have_codes(node, client, name):
 
 def test_a_webhook_that_is_down_across_a_leader_kill_gets_its_alert(cluster):
     outage_across_an_election(cluster, seconds=0)
+
+
+def test_a_webhook_is_verified_against_the_cas_that_its_nodes_daemon_was_given(cluster, tmp_path):
+    with Webhook() as hook:
+        cluster.env["SSL_CERT_FILE"] = str(hook.use_tls(tmp_path))
+        with cluster.form(1).leader().connect() as client:
+            client.jobs.submit(sm.Job(name="nightly", command="false", notify=[{"webhook": hook.open().url}]))
+            eventually(lambda: hook.requests or client.jobs.inspect("nightly").undelivered_alerts)
+
+    assert [each["raftctl"]["job"] for each in hook.documents()] == ["nightly"]

@@ -3,11 +3,13 @@
 import contextlib
 import http.server
 import json
+import ssl
 import threading
 import time
 
 import statemachine as sm
 from tests.system.harness import eventually
+from transports import certificates
 
 
 class Webhook(http.server.ThreadingHTTPServer):
@@ -18,6 +20,17 @@ class Webhook(http.server.ThreadingHTTPServer):
         self.server_bind()
         self.status, self.requests, self._stack = status, [], contextlib.ExitStack()
         self.url = f"http://127.0.0.1:{self.server_port}/hooks/hidden-token"
+
+    def use_tls(self, folder):
+        """Serve HTTPS with the certificate of a new CA, and return the path of that CA's own."""
+        authority, key = certificates.Authority.create("webhook"), certificates.new_key()
+        (folder / "ca.pem").write_bytes(authority.certificate)
+        issued = authority.issue(certificates.public_key(key), "webhook", "server", ["127.0.0.1"])
+        (folder / "both.pem").write_bytes(key + issued)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(folder / "both.pem")
+        self.socket, self.url = context.wrap_socket(self.socket, server_side=True), self.url.replace("http:", "https:")
+        return folder / "ca.pem"
 
     def open(self):
         self.server_activate()

@@ -27,7 +27,7 @@ _NAMES = "first", "second"
 _NEEDS = Resources(500), Resources(1500), Resources(100, 3 * 2**28)
 _LOST_AFTER = 0.0, 6.0, 300.0
 _RERUNS = None, PartialRerun(failed=True, missing=False), PartialRerun(failed=False, missing=True)
-_FAILS_FAST = _NAMES[-1]
+FAILS_FAST = _NAMES[-1]
 
 
 class JobWorkload(OperatorWorkload):
@@ -82,7 +82,7 @@ class JobWorkload(OperatorWorkload):
         random = self._random
         spec = JobSpec(name, ("work",), retries=random.choice([0, 1, 2]), needs=random.choice(_NEEDS))
         spec = replace(spec, lost_after=random.choice(_LOST_AFTER))
-        spec = replace(spec, max_failures=1 if name == _FAILS_FAST else None)
+        spec = replace(spec, max_failures=1 if name == FAILS_FAST else None)
         spec = replace(spec, keep_runs=random.choice([0, 1, 10]), outputs=random.choice([(), ("result",)]))
         if random.random() < 0.2:
             spec = replace(spec, mode="global")
@@ -191,7 +191,7 @@ class _ReplicaChecker:
         self._placed = dict(view.find(tasks.live_by_node))
 
     def _check_max_failures(self, old: jobs.JobRecord | None, new: jobs.JobRecord | None) -> str | None:
-        if old and new and new.name == _FAILS_FAST and old.iteration == new.iteration and new.begun > old.begun:
+        if old and new and new.name == FAILS_FAST and old.iteration == new.iteration and new.begun > old.begun:
             iteration = self._store.view.get(jobs.iterations, (new.name, new.iteration))
             if iteration and old.failed > iteration.inherited_failures:
                 return f"job {new.name} began a slot after it had reached its max_failures"

@@ -60,16 +60,18 @@ def test_each_form_of_a_file_gives_the_rows_of_a_clean_one(form, command):
         ("lr;wd\n0,5;0,1\n1,25;2\n", "", [("0,5", "0,1"), ("1,25", "2")]),
         ("lr\twd\n0,5\t0,1\n", "", [("0,5", "0,1")]),
         ('lr,wd\n"0,5","a;b"\n', "", [("0,5", "a;b")]),
-        ('a,b\r\n"one\r\n\r\ntwo","say ""hi"""\r\n', "", [("one\n\ntwo", 'say "hi"')]),
-        ("a,b\n x ,\n,y\n", "", [(" x ", ""), ("", "y")]),
+        ('a,b\r\n"one\r\n\r\ntwo","say ""hi"""\r\n', "{a}", [("one\n\ntwo", 'say "hi"')]),
+        ("a,b\n x ,\n,y\n", "{a}", [(" x ", ""), ("", "y")]),
         ("size, mm;seed\n1,5;2\n", "{seed}", [("1,5", "2")]),
         ("file\na.txt\n\nb c.txt\n", "", [("a.txt",), ("b c.txt",)]),
         ("lr\n0,5\n0,25\n", "{lr}", [("0,5",), ("0,25",)]),
         ("name\nSmith, J; Doe, J\n", "{name}", [("Smith, J; Doe, J",)]),
-        ('name\n"Smith, J"\n', "", [("Smith, J",)]),
+        ('name\n"Smith, J"\n', "{name}", [("Smith, J",)]),
         ("My files\n\nfile\na\nb\n", "{file}", [("a",), ("b",)]),
         ("Exported,Monday\n\nname,mode\nann,fast\n", "{name}", [("ann", "fast")]),
         ("site,2023\nnorth,1\n", "{site}", [("north", "1")]),
+        ("name,size\nann,\nbob,3\n", "", [("ann", ""), ("bob", "3")]),
+        ("name,size\nann,1\nbob,n/a\neve,3\n", "", [("ann", "1"), ("bob", "n/a"), ("eve", "3")]),
         ("lr,seed\n", "{lr}", []),
     ],
 )
@@ -93,6 +95,9 @@ def test_values_stay_as_typed(content, command, rows):
         ("0.1,1\n0.2,2\n", "{lr}", 1, "does not look like a header"),
         ("0,1\n0,2\n", "{0}", 1, "does not look like a header"),
         ("a.txt\nb.txt\n", "{file}", 1, "does not look like a header"),
+        ("paris\nrome\noslo\n", "", 1, "header or a row of values"),
+        ("ann,fast\nbob,slow\n", "{name}", 1, "header or a row of values"),
+        ("ann,fast\nbob,3\neve,slow\nida,idle\n", "", 1, "header or a row of values"),
         ("ann,fast\nbob,fast\n", "", 1, "does not look like a header"),
         pytest.param("a," * 50_000 + "\n" + "b," * 50_000, "", 1, "the limit is 256", id="wide"),
         ("lr,seed\n", "", 1, "only this row"),
@@ -141,12 +146,13 @@ def test_whatever_a_spreadsheet_writes_is_read_back_or_refused():
         csv.writer(text := io.StringIO(), delimiter=chance.choice(",;\t"), quoting=quoting).writerows(
             [*title, names, *rows]
         )
+        command = chance.choice(["{lr}", "train"])
         try:
-            assert read(text.getvalue(), chance.choice(["{lr}", "train"])) == (names, rows), seed
+            assert read(text.getvalue(), command) == (names, rows), seed
         except Invalid:
-            refused += 1
+            refused += command == "{lr}"
 
-    assert refused < 100
+    assert refused < 30
 
 
 def test_no_text_makes_the_reader_crash():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from raftctl.cli.support.values import parse_axis
 from statemachine import Invalid, Job, TooLarge
 from statemachine.client.jobspec import file as job_file, text_files
 from statemachine.client.jobspec.compile import pack
@@ -80,6 +81,7 @@ def test_any_spelling_of_a_column_is_replaced_and_its_variable_suits_a_shell(tmp
     [
         ("{sede}", "nearest is {seed}"),
         ("{ seed }", "nearest is {seed}"),
+        ("{}", "such as {seed}"),
         ("{model}", "columns are seed"),
         ("$RAFTCTL_PARAM_SEDE", "RAFTCTL_PARAM_SEED"),
     ],
@@ -151,3 +153,10 @@ def test_null_separated_items_may_hold_line_breaks_and_spaces():
         text_files.read_null_separated(io.BytesIO(b"a\0\xff\0"))
     with pytest.raises(Invalid, match="no NUL"):
         text_files.read_null_separated(io.BytesIO(b"a\nb\n"))
+
+
+def test_a_comma_at_the_end_of_a_matrix_option_is_not_taken_for_an_empty_value():
+    assert parse_axis('a=,1,""') == ("a", ["", "1", ""])
+    assert parse_axis(r"a=1\,") == ("a", ["1,"])
+    with pytest.raises(ValueError, match="ends with a comma"):
+        parse_axis("lr=0.1,")

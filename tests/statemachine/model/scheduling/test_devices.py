@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from statemachine import Invalid, TooLarge
 from statemachine.kernel import SECOND
-from statemachine.model import devices
+from statemachine.model import builtin, devices
 from statemachine.model.cluster import heartbeats, nodes, restore
 from statemachine.model.cluster.nodes import DriverStatus, Node
 from statemachine.model.devices import Devices, Gpu
@@ -192,3 +192,13 @@ def test_a_bad_request_is_refused(world, fields):
 def test_a_node_cannot_offer_a_gpu_twice_or_too_many(world, gpus):
     with pytest.raises((Invalid, TooLarge)):
         offer(world, *gpus)
+
+
+def test_a_node_is_sent_to_clients_without_the_fields_that_release_0_1_refuses(world):
+    offer(world, "0", counted=(("licence", 1),))
+    world.start(gpus=1, counted=(("licence", 1),))
+    query = builtin.combined_with(()).queries["raftctl.nodes.resolve"]
+
+    sent = query.run(world.view, query.unpack(query.pack("a")))
+
+    assert [name for name in (b"offered", b"held_gpus", b"used_counted") if name in sent] == []

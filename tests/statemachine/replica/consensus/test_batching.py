@@ -44,7 +44,7 @@ def test_reads_that_are_asked_together_share_a_request_and_fail_alone(cluster, b
     batches.clear()
 
     found, missing, absent = together(
-        cluster, caller.read(kv.get, "k"), caller.read(nodes.resolve, "nobody"), caller.read(kv.get, "other")
+        cluster, caller.read(kv.get, "k"), caller.read(nodes.resolve_for_client, "nobody"), caller.read(kv.get, "other")
     )
 
     assert (found.value, type(missing), absent, batches) == (b"v", sm.NotFound, None, [3])

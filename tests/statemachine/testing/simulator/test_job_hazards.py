@@ -5,10 +5,14 @@ from msgspec.structs import replace
 
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import nodes
-from statemachine.model.jobs import iterations, outages, reconciler, tasks
+from statemachine.model.jobs import commands as job_commands, iterations, outages, reconciler, records as jobs, tasks
+from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.scheduling import ready_gate, scheduler
 from statemachine.testing import Violated
+from statemachine.testing.simulator.cluster import SimulatedCluster
+from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.simulation import simulate
+from statemachine.testing.simulator.workloads.jobs import FAILS_FAST, PlacementChecker
 
 
 def retrying_twice(patch):
@@ -84,3 +88,20 @@ def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):
     with pytest.raises(Violated, match=finding):
         for seed in range(first, first + 100):
             simulate(seed)
+
+
+@pytest.mark.thorough
+def test_a_slot_that_begins_after_max_failures_is_caught(monkeypatch):
+    def run_a_long_job():
+        with SimulatedCluster(0, with_agents=True) as cluster:
+            PlacementChecker(cluster, Invariants(cluster))
+            cluster.form(1)
+            spec = JobSpec(FAILS_FAST, ("work",), slots=50, concurrency=1, max_failures=1)
+            cluster.complete(cluster.caller().call(job_commands.apply, (spec,)))
+            cluster.await_(lambda: cluster.leader_view().get(jobs.jobs, FAILS_FAST).is_over, 600)
+
+    run_a_long_job()
+    monkeypatch.setattr(reconciler, "_has_too_many_failures", lambda view, job: False)
+
+    with pytest.raises(Violated, match="reached its max_failures"):
+        run_a_long_job()
