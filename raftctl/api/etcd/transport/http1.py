@@ -67,7 +67,9 @@ class Http1:
 
     def _open(self, request: h11.Request) -> None:
         self._exchange = _Exchange(self, request)
-        if not self._exchange.open(self.connection.handler, sum(len(a) + len(b) for a, b in request.headers)):
+        if request.method == b"CONNECT":  # Any success would turn the connection into a tunnel.
+            self._refuse(HTTPStatus.NOT_IMPLEMENTED)
+        elif not self._exchange.open(self.connection.handler, sum(len(a) + len(b) for a, b in request.headers)):
             self._refuse(HTTPStatus.TOO_MANY_REQUESTS)
         elif self._parser.they_are_waiting_for_100_continue:
             self.send(h11.InformationalResponse(status_code=100, headers=[]))

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from hypothesis import given, settings, strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from tests.raftctl.api.etcd.frames import Wire
 
@@ -51,6 +51,7 @@ PIECES += [b"CONNECT h:1 HTTP/1.1\r\nHost: h\r\n", b"Upgrade: h2c\r\n", b"Expect
 
 @settings(max_examples=400)
 @given(st.lists(st.sampled_from(PIECES) | st.binary(max_size=8), max_size=10))
+@example([b"CONNECT h:1 HTTP/1.1\r\nHost: h\r\n\r\n"])
 def test_no_bytes_make_the_server_raise_or_leak(pieces):
     async def story():
         wire = Wire()
