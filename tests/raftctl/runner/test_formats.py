@@ -82,7 +82,9 @@ def test_the_first_version_of_a_tasks_directory_is_read_whole(tmp_path):
 
     directory.require_known()
 
-    assert json.loads(msgspec.json.encode(directory.launch())).items() >= json.loads(LAUNCH_1).items()
+    read, stored = json.loads(msgspec.json.encode(directory.launch())), json.loads(LAUNCH_1)
+    assert read.pop("container").items() >= stored.pop("container").items()
+    assert read.items() >= stored.items()
     assert (directory.supervisor().pid, directory.supervisor().ports) == (41, [20000])
     notes = ("its node could not enforce its limits of cpu",)
     assert final_report(directory, None) == Report("t1", TaskState.FAILED, 42, 7, "exit code 7", 1.5, 2.5, notes)
