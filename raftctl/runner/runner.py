@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loguru import logger
+from msgspec.structs import replace
 
 from raftctl.runner.gc import GarbageCollector, TaskRetention
 from raftctl.runner.launcher import Launcher
@@ -222,8 +223,8 @@ class Runner:
 
     async def _run_task(self, task_id: str, directory: TaskDirectory) -> None:
         report = await self._running[task_id].run()
-        has_files = await self.output.sync_results(task_id)
-        report = await self._launcher.clean_up(directory, report)
+        has_files, fingerprint = await self.output.sync_results(task_id)
+        report = replace(await self._launcher.clean_up(directory, report), fingerprint=fingerprint)
         state = directory.final_state()
         stdout, stderr = (
             state.sizes[name] if state else OutputStream(directory.path, name).end() for name in protocol.STREAMS

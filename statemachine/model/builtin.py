@@ -41,6 +41,7 @@ from statemachine.model.inputs import (
     gate as input_gate,
     queries as input_queries,
     recomputations,
+    restarts as input_restarts,
     sources,
 )
 from statemachine.model.jobs import (
@@ -156,6 +157,7 @@ APPS = (
     planner.app,
     sources.app,
     recomputations.app,
+    input_restarts.app,
     input_queries.app,
     input_commands.app,
     input_gate.app,

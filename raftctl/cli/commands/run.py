@@ -349,6 +349,11 @@ async def _print_and_report(
     async with showing_progress(cluster, job.name, with_bar=not streaming) as bar:
         complete = all(await asyncio.gather(print_output(), fetch_files()))
         ended = await cluster.jobs.wait(job.name)
+    if ended.iteration != job.iteration:
+        raise sm.Conflict(
+            f"job {job.name} was started again, so the output so far may be incomplete or out of date.\n"
+            f"It has now {ended.state}. See `raftctl job logs {job.name}`."
+        )
     if streaming and not is_quiet:
         async for task in cluster.jobs.results(job.name, iteration=ended.iteration):
             summary.add(task)

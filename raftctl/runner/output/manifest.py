@@ -3,6 +3,7 @@
 A node that copies a file checks it against the manifest, so a result that was damaged or deleted since is noticed.
 """
 
+import hashlib
 import os
 import re
 from bisect import bisect_left, bisect_right
@@ -12,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from raftctl.runner.output.results import ResultFiles, matches
+from statemachine.model.jobs.tasks import FINGERPRINT_LENGTH
 from statemachine.protocol.requests.inputs import ResultFile
 from statemachine.runtime import files
 
@@ -28,6 +30,10 @@ class Manifest(msgspec.Struct):
     """The files, in order of path."""
     incomplete: str | None
     """Why some result files could not even be listed, if that is so."""
+
+    def fingerprint(self) -> str:
+        """Return a digest that two results share only if a later job would get the same files from either."""
+        return hashlib.sha256(msgspec.msgpack.encode((self.files, self.incomplete))).hexdigest()[:FINGERPRINT_LENGTH]
 
     def select(self, patterns: Sequence[str], start: int) -> Iterator[int]:
         """Yield the positions, from `start` on, of the files that match a pattern, or of all files if there is none.

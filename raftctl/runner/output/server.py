@@ -62,8 +62,8 @@ class OutputServer:
             self._receipts.consider([request.task])
         return Output(data, start, start - offset, ended)
 
-    async def sync_results(self, task: str) -> bool:
-        """Make an ended task's result files durable, and return whether its job asks for any.
+    async def sync_results(self, task: str) -> tuple[bool, str | None]:
+        """Make an ended task's result files durable. Return whether its job asks for any, and their fingerprint.
 
         If the task may have succeeded, the files' checksums are recorded too, since a later job may take them.
         """
@@ -71,8 +71,8 @@ class OutputServer:
         if launch and launch.outputs:
             await off_loop(lambda: self._results(task).sync())
             if (exit_ := directory.exit()) and not exit_.exit_code:
-                await off_loop(self.record_manifest, task)
-        return bool(launch and launch.outputs)
+                return True, await off_loop(lambda: self.record_manifest(task).fingerprint())
+        return bool(launch and launch.outputs), None
 
     def record_manifest(self, task: str) -> manifests.Manifest:
         """Return the manifest of an ended task's result files, and store it if the disk has room. This blocks."""

@@ -18,10 +18,13 @@ from statemachine.model.jobs.views import TaskInfo
 _POLL = 0.2
 
 
-async def follow_iteration(caller: Caller, job: str, iteration: int | None = None) -> AsyncGenerator[JobRecord, None]:
+async def follow_iteration(
+    caller: Caller, job: str, iteration: int | None = None, *, through_restarts: bool = False
+) -> AsyncGenerator[JobRecord, None]:
     """Yield a job's record as of one iteration, now and at each change, until that iteration has ended.
 
     The default is the current iteration. If that is replaced before it has started, its successor is followed instead.
+    With `through_restarts`, so is a successor that the cluster began because one of the job's inputs had changed.
 
     A record that says the job has ended is trusted only once pending changes to the jobs that it comes after have
     reached it, because they may start it again.
@@ -37,7 +40,8 @@ async def follow_iteration(caller: Caller, job: str, iteration: int | None = Non
         async for rows in updates:
             if (record := rows.get(name)) is None or record.id != last.id:
                 raise NotFound(f"job {name} was removed")
-            if record.iteration != last.iteration and not record.rollout:
+            was_restarted = record.iteration - last.iteration == record.restarts - last.restarts
+            if record.iteration != last.iteration and not record.rollout and not (through_restarts and was_restarted):
                 if earlier := await _read_earlier(caller, last):
                     break
                 if not last.is_waiting:

@@ -323,7 +323,7 @@ class AsyncJobs(Api):
         unmet = f"job {job} did not end"
         try:
             async with asyncio.timeout(timeout):
-                async with contextlib.aclosing(follow_iteration(self._caller, job)) as records:
+                async with contextlib.aclosing(follow_iteration(self._caller, job, through_restarts=True)) as records:
                     async for last in records:
                         if last.rollout and not last.state.is_final:
                             unmet = f"service {job} was not healthy"
@@ -338,7 +338,7 @@ class AsyncJobs(Api):
 
     async def watch(self, job: str) -> AsyncGenerator[JobInfo, None]:
         """Yield a job's state now, and again whenever its counts change, until it has ended."""
-        async with contextlib.aclosing(follow_iteration(self._caller, job)) as records:
+        async with contextlib.aclosing(follow_iteration(self._caller, job, through_restarts=True)) as records:
             async for record in records:
                 yield job_views.summarise(record)
 

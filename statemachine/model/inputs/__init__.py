@@ -10,4 +10,6 @@ and never enter the state. This folder decides which results a task gets, and ma
    consumer is held in turn, so a loss is repaired as far up the pipeline as needed.
 4. The task's node looks its results up with `queries.py`, and copies them. If it cannot, it gives the task back
    (`commands.py`), and the slot's next attempt is held again.
+5. A recomputation may give different files (`versions.py`). The gate then finds the jobs that had read the earlier ones
+   (`lineage.py`), and restarts them (`restarts.py`) or fails the consumer, so that no run mixes the two.
 """

@@ -29,6 +29,8 @@ class Decision(Record):
     reason: str | None = None
     near: str | None = None
     """The ID of the node that has most of a released task's inputs."""
+    inputs_version: int = 0
+    """The highest version of a result that a released task may read."""
 
 
 class Unusable(Record):
@@ -55,7 +57,8 @@ def decide(tx: Transaction, decisions: tuple[Decision, ...]) -> None:
         elif decision.action == "fail":
             jobs.save(tx, reconciler.end_unplaced(tx, job, task, TaskState.FAILED, reason, "failed"))
         else:
-            tx.put(tasks.tasks, task.id, replace(task, is_held=False, reason=None, near=decision.near))
+            released = replace(task, is_held=False, reason=None, near=decision.near)
+            tx.put(tasks.tasks, task.id, replace(released, inputs_version=decision.inputs_version))
             jobs.save(tx, job.counting(delayed=-(task.not_before is None)))
 
 

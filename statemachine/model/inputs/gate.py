@@ -14,7 +14,7 @@ from itertools import chain
 from statemachine.kernel import SECOND, App, AsyncLeadership, Steps, View
 from statemachine.kernel.hooks import read_in_slices
 from statemachine.model.cluster import nodes, record as cluster
-from statemachine.model.inputs import commands, results, sources
+from statemachine.model.inputs import commands, lineage, restarts, results, sources
 from statemachine.model.inputs.commands import Decision
 from statemachine.model.inputs.recomputations import recomputations
 from statemachine.model.inputs.results import Assessor, Obstacle
@@ -55,6 +55,8 @@ async def release_held_tasks(leader: AsyncLeadership) -> None:
                 consumer = consumers.setdefault(name, _Consumer())
                 decided, lost = await read_in_slices(leader, consumer.examine, job)
                 decisions += decided
+                if consumer.restart:
+                    await leader.call(restarts.restart, *consumer.restart)
                 for producer, attempts in lost.items():
                     await leader.call(commands.recompute, producer, tuple(attempts.items()), consumer.is_operator)
             await leader.pause()
@@ -85,6 +87,10 @@ class _Consumer:
         self.awaits: set[str] = set()
         """The names of the producers whose results some held task waits for."""
         self.is_operator = False
+        self.restart: tuple[restarts.Plan, str, int] | None = None
+        """The arguments for `restarts.restart`, if the last look found outdated jobs that may be restarted."""
+        self._version = 0
+        """The highest version of a result for which it is settled whether any job is outdated."""
         self._bound_at: int | None = None
         self._mix: str | None = None
         self._surveys: dict[Source, _Survey] = {}
@@ -95,18 +101,20 @@ class _Consumer:
         """Return the decisions that change a held task and, by producer, the arguments for `commands.recompute`."""
         iteration, spec = jobs.iteration_of(view, job), jobs.current_spec(view, job)
         if self._bound_at != iteration.bound_at:
-            self._bound_at, self._surveys = iteration.bound_at, {}
+            self._bound_at, self._surveys, self._version = iteration.bound_at, {}, 0
             self._mix = yield from sources.find_mixed_runs(view, iteration)
         self.awaits, self.is_operator = set(), bool(spec.operator_role)
         self._assessors = {each: Assessor(view, each, is_operator=self.is_operator) for each in iteration.sources}
-        self._obstacles = {}
+        self._obstacles, self.restart = {}, None
+        unsettled = [] if self._mix else (yield from self._examine_lineage(view, job, iteration))
         decisions, lost = [], dict[str, dict[str, int]]()
         for _, task in view.find(tasks.held, job.name, job.iteration):
             obstacles, near = yield from self._examine_task(view, iteration, spec, task)
+            obstacles = unsettled if self.restart else obstacles or unsettled
             if fatal := next((each for _, each in obstacles if each.action == "fail"), None):
                 decisions.append(Decision(task.id, "fail", fatal.reason))
             elif not obstacles:
-                decisions.append(Decision(task.id, "release", near=near))
+                decisions.append(Decision(task.id, "release", near=near, inputs_version=self._version))
             else:
                 if (reason := obstacles[0][1].reason[:MAX_TEXT]) != task.reason:
                     decisions.append(Decision(task.id, "wait", reason))
@@ -116,6 +124,24 @@ class _Consumer:
                         lost.setdefault(producer, {})[each.result] = each.attempt
             yield
         return decisions, {name: attempts for name, attempts in lost.items() if _has_room(jobs.resolve(view, name))}
+
+    def _examine_lineage(self, view: View, job: JobRecord, iteration: Iteration) -> Steps[list[tuple[str, Obstacle]]]:
+        """Decide what to do about outdated jobs, and return what all held tasks must wait for meanwhile."""
+        traced = yield from lineage.trace(view, iteration)
+        if traced.version <= self._version:
+            return []
+        if not (outdated := (yield from lineage.find_outdated(view, job, traced))):
+            self._version = traced.version
+            return []
+        certain = [each for each in outdated if each.is_certain]
+        reader, change, _ = (certain or outdated)[0]
+        if certain:
+            if isinstance(planned := (yield from restarts.plan(view, job, certain)), str):
+                self._mix = planned
+            else:
+                self.restart = planned, change.job, change.slot
+        reason = f"{restarts.describe(change)}, so it waits for job {reader.job}, which may have read the earlier ones"
+        return [(reader.job, Obstacle("wait", reason))]
 
     def _examine_task(
         self, view: View, iteration: Iteration, spec: JobSpec, task: Task

@@ -28,14 +28,18 @@ class Location(msgspec.Struct, frozen=True):
 
 @app.long_query(name="locate", role="runner")
 def locate(view: View, task_id: str, entry: int, start: int, count: int) -> Steps[list[Location]]:
-    """Return where the results of one of a task's inputs are, for up to `count` slots from the slot `start` on."""
+    """Return where the results of one of a task's inputs are, for up to `count` slots from the slot `start` on.
+
+    A result that has changed since the gate released the task is left out, so that the gate looks at the slot again.
+    """
     task = view.get(tasks.tasks, task_id)
     if task is None or (found := input_of(view, task, entry)) is None:
         raise NotFound("that is not an input of a live task")
     wanted, source = found
     slots, page = results.slots_of(source, wanted, task.slot), []
     for slot in range(max(start, slots.start), slots.stop)[: min(count, PAGE)]:
-        if (result := results.find(view, source, slot)) and results.is_readable(view, result):
+        result = results.find(view, source, slot)
+        if result and results.is_readable(view, result) and result.version <= task.inputs_version:
             page.append(Location(slot, result.id, result.node))
         else:
             page.append(Location(slot))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.errors import Conflict
 from statemachine.model.jobs import records as jobs
-from statemachine.model.jobs.records import Iteration, JobRecord, Source
+from statemachine.model.jobs.records import Iteration, JobRecord, JobState, Source
 
 app = App("raftctl.input_sources")
 
@@ -77,6 +77,21 @@ def consumers(view: View, producer: str) -> Iterator[tuple[JobRecord, int]]:
     return ((jobs.resolve(view, pin.consumer), pin.iteration) for _, pin in view.find(_by_iteration, producer))
 
 
+def followers(view: View, producer: str) -> Iterator[JobRecord]:
+    """Yield the jobs that are bound to the named one's current run, unless they have failed or have own schedules."""
+    current = as_source(view, jobs.resolve(view, producer))
+    for job, _ in consumers(view, producer):
+        source = source_of(jobs.iteration_of(view, job), producer)
+        is_apart = job.is_scheduled or job.is_waiting or job.state in (JobState.FAILED, JobState.STOPPED)
+        if source and source.is_same_run(current) and not is_apart:
+            yield job
+
+
+def as_source(view: View, job: JobRecord) -> Source:
+    """Return a job's current iteration as a consumer would be bound to it."""
+    return Source(job.name, job.id, job.iteration, jobs.iteration_of(view, job).origin, job.slots)
+
+
 def running_consumer(view: View, producer: str) -> JobRecord | None:
     """Return a job that is bound to the named one and has not ended, if there is one."""
     return next((job for job, _ in consumers(view, producer) if not job.is_over), None)
@@ -117,9 +132,7 @@ def find_mixed_runs(view: View, consumer: Iteration) -> Steps[str | None]:
 
 def _current_source(view: View, name: str) -> Source | None:
     job = view.get(jobs.jobs, name)
-    if job is None or job.removing:
-        return None
-    return Source(name, job.id, job.iteration, jobs.iteration_of(view, job).origin, job.slots)
+    return None if job is None or job.removing else as_source(view, job)
 
 
 def _pin(tx: Transaction, iteration: Iteration) -> None:

@@ -28,6 +28,7 @@ from statemachine.model import devices, events
 from statemachine.model.alerts import triggers
 from statemachine.model.cluster import nodes, record as cluster, upgrades
 from statemachine.model.disks import leases
+from statemachine.model.inputs import versions
 from statemachine.model.inputs.recomputations import recomputations
 from statemachine.model.jobs import dependencies, iterations, losses, outages, receipts, records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
@@ -270,7 +271,7 @@ def _end_task(tx: Transaction, task: Task) -> None:
         if deaths == losses.MAX_DEATHS:
             why = f"A node has now died under this slot {deaths} times, so it is not tried again"
             task = replace(task, reason=f"{task.reason}. {why}")
-        task = replace(task, ordinal=job.ended)
+        task = replace(versions.ending_slot(tx, task) if spec.outputs else task, ordinal=job.ended)
         job = iterations.with_result(tx, job, task)
         if task.state is TaskState.SUCCEEDED:
             job = job.counting(completed=1)
@@ -298,6 +299,7 @@ def _end_recomputation(tx: Transaction, job: JobRecord, task: Task) -> tuple[Job
     if task.state is TaskState.SUCCEEDED and mark and (lost := tx.get(tasks.tasks, mark.replaces)):
         tx.put(tasks.tasks, lost.id, replace(lost, ordinal=None))
         task = replace(task, ordinal=lost.ordinal, is_taken=lost.is_taken)
+        task = versions.replacing(tx, task, lost)
     return iterations.with_result(tx, job, task), task
 
 

@@ -146,6 +146,8 @@ class JobRecord(Record):
     """The number of live tasks that make lost results again. Only a job that has succeeded has any."""
     stops_recomputing: bool = False
     """Whether those tasks are being stopped."""
+    restarts: int = 0
+    """How often the job has been restarted in this run, because a result that it derives from had changed."""
 
     @property
     def live(self) -> int:

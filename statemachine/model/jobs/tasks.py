@@ -24,6 +24,7 @@ TASKS_PER_STEP = 128
 """The most tasks that one command creates or stops for a job. The planner proposes steps until it is done."""
 FIRST_BACK_OFF, LONGEST_BACK_OFF = SECOND // 2, 60 * SECOND
 MAX_TEXT, _MAX_NOTES = 500, 12
+FINGERPRINT_LENGTH = 32
 
 
 @public
@@ -85,10 +86,12 @@ class Report(Record):
     """The CPU time of an ended task's processes, if its supervisor has measured that."""
     peak_memory: int | None = None
     """The most bytes that an ended task's processes had resident together."""
+    fingerprint: str | None = None
+    """A digest of the names and contents of a task's result files, if it has succeeded and its job has `outputs`."""
 
     def without_usage(self) -> "Report":
         """Return the report as release 0.1 can read it."""
-        return replace(self, cpu_seconds=None, peak_memory=None)
+        return replace(self, cpu_seconds=None, peak_memory=None, fingerprint=None)
 
 
 class Deletions(Record):
@@ -150,6 +153,10 @@ class Task(Record):
     """Whether later jobs have taken every one of the task's result files as an input."""
     cpu_seconds: float | None = None
     peak_memory: int | None = None
+    fingerprint: str | None = None
+    version: int = 0
+    """The version of the task's result. `inputs/versions.py` explains this field and the next."""
+    inputs_version: int = 0
 
     @property
     def is_delayed(self) -> bool:
@@ -200,6 +207,7 @@ class Task(Record):
             peak_memory=report.peak_memory
             if report.state.is_final and 0 <= (report.peak_memory or 0) < 2**60
             else None,
+            fingerprint=report.fingerprint and report.fingerprint[:FINGERPRINT_LENGTH],
         )
 
     def may_become(self, state: TaskState) -> bool:
@@ -220,6 +228,7 @@ failed = tasks.index(
 """The last attempts of the slots that have failed, in the order in which they ended."""
 unread = tasks.index("unread", lambda task: (task.job, task.iteration) if task.is_unread else None)
 carried_over = tasks.index("carried_over", lambda task: task.ran_in and (task.job, task.slot, task.attempt))
+by_version = tasks.index("version", lambda task: (task.job, -task.version) if task.version else None)
 placeable = tasks.index(
     "placeable",
     lambda task: (

@@ -103,6 +103,7 @@ class SimulatedNode:
         self.env, self.name = env, name
         self.disk = SimulatedDisk()
         self.task_states: dict[str, TaskState] = {}
+        self.inputs_read: dict[str, set[str]] = {}
         self.volumes: set[str] = set()
         self.config = MemberConfig(
             name, name, name, Address(name, DEFAULT_PORT), "first", b"", instance=lambda: self.instance
@@ -225,7 +226,7 @@ class SimulatedNode:
         heartbeat = Heartbeat(caller, description, self._follow, self._give_up_gateway, claim)
         mounts = SimulatedMounts(caller, self.name, self.volumes, self.env.world.loop, self._on_mount)
         runner = SimulatedRunner(
-            caller, self.name, self.task_states, self._random, mounts if self.env.with_disks else None
+            caller, self.name, self.task_states, self.inputs_read, self._random, mounts if self.env.with_disks else None
         )
         await race(heartbeat.run(), runner.run(), self._stop_requested.until(lambda: self.is_stopping))
         await heartbeat.announce_stop()

@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 from random import Random
+from zlib import crc32
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
@@ -40,16 +41,28 @@ def is_output_read(iteration: int) -> bool:
     return iteration % 4 != 2
 
 
+def fingerprint_of(task_id: str, *, has_inputs: bool) -> str:
+    """Return the fingerprint of a stage's result. A first stage gives one of two sets of files, at random."""
+    return task_id if has_inputs else str(crc32(task_id.encode()) % 2)
+
+
 class SimulatedRunner:
     """Runs the tasks that are assigned to a simulated node, for one start of that node.
 
     `states` holds each task's local state and survives crashes. A task that was running at a crash is reported lost.
+    `inputs_read` survives too, and holds the IDs of the results that each task of a stage was given.
     """
 
     def __init__(
-        self, caller: Caller, node_id: str, states: dict[str, TaskState], random: Random, mounts: SimulatedMounts | None
+        self,
+        caller: Caller,
+        node_id: str,
+        states: dict[str, TaskState],
+        inputs_read: dict[str, set[str]],
+        random: Random,
+        mounts: SimulatedMounts | None,
     ) -> None:
-        self._mounts = mounts
+        self._mounts, self._inputs_read = mounts, inputs_read
         self._caller, self._node_id, self._states, self._random = caller, node_id, states, random
         self._assigned: dict[str, Task] = {}
         self._healthy: set[str] = set()
@@ -90,6 +103,8 @@ class SimulatedRunner:
     async def _prepare(self, task: Task, mounts: SimulatedMounts | None) -> None:
         try:
             spec = await retry(partial(self._caller.read, jobs.spec_for_runner, task.job, task.iteration))
+            if task.job.startswith(STAGE_PREFIX):
+                self._inputs_read[task.id] = set()
             for entry in range(len(spec.inputs)):
                 if not await self._can_read(task, entry):
                     request = runner_command(input_commands.give_back, task.id, entry, "an input was missing")
@@ -110,6 +125,7 @@ class SimulatedRunner:
             damaged = (input_commands.Unusable(entry, result, "it is damaged"),)
             await retry(partial(self._caller.request, runner_command(input_commands.report_unusable, task.id, damaged)))
             return False
+        self._inputs_read[task.id].update(each.task for each in found if each.task)
         return all(each.task for each in found)
 
     def _start(self, task: Task) -> None:
@@ -148,7 +164,9 @@ class SimulatedRunner:
 
     def _report_on(self, task_id: str) -> Report:
         health = HealthStatus(True) if task_id in self._healthy else None
-        return Report(task_id, self._states[task_id], pid=1, health_status=health)
+        has_result = task_id in self._inputs_read and self._states[task_id] is TaskState.SUCCEEDED
+        fingerprint = fingerprint_of(task_id, has_inputs=bool(self._inputs_read[task_id])) if has_result else None
+        return Report(task_id, self._states[task_id], pid=1, health_status=health, fingerprint=fingerprint)
 
 
 class SimulatedMounts:

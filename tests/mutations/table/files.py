@@ -36,6 +36,18 @@ MUTATIONS = [
     Mutation("test_a_retried_task_repeats_no_result", "client/mapping/execution.py", "passed > skip or", "True or"),
     Mutation("test_inputs_that_would_mix_two_runs_fail_the_job", "model/inputs/gate.py", "if self._mix:", "if False:"),
     Mutation(
+        "test_a_report_never_mixes_two_versions_of_a_recomputed_result",
+        "model/inputs/versions.py",
+        " and task.fingerprint == earlier.fingerprint",
+        "",
+    ),
+    Mutation(
+        "test_a_task_that_was_released_before_the_change_is_not_given_the_new_files",
+        "model/inputs/queries.py",
+        " and result.version <= task.inputs_version",
+        "",
+    ),
+    Mutation(
         "test_a_node_that_is_briefly_away_is_waited_for",
         "model/inputs/results.py",
         "node is None or outages.has_given_up(view, node, job)",

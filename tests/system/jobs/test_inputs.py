@@ -144,6 +144,26 @@ def test_results_that_were_changed_or_deleted_are_made_again_and_never_read(shar
     assert [task.slot for task in client.jobs.tasks(name) if task.attempt > 1] == [0, 1, 2]
 
 
+@pytest.mark.parametrize(("data", "iteration", "last"), [("1", 1, "1"), ("$RAFTCTL_ATTEMPT", 2, "2")])
+def test_slots_that_read_a_lost_result_run_again_only_if_its_files_change(
+    shared, node, client, name, gate, data, iteration, last
+):
+    (made,) = produce(client, name, f"mkdir out; for n in 0 1; do echo {name}-$n {data} > out/$n; done")
+    command = gate.command(f"cut -d ' ' -f 2 inputs/{name}/0/out/*")
+    own = {"job": name, "files": "out/{slot}"}  # A file that both slots took would come from the node's cache.
+    client.jobs.submit(sm.Job(name=f"{name}-next", command=command, inputs=[own], completions=2, concurrency=1))
+    gate.await_runs()
+    watched = client.jobs.watch(f"{name}-next")
+    assert next(watched).iteration == 1
+    shutil.rmtree(work_of(shared, made).parent)
+    gate.open()
+
+    *_, ended = watched
+
+    assert (ended.state, ended.iteration) == ("succeeded", iteration)
+    assert node.run("job", "logs", f"{name}-next").stdout.split() == [last, last]
+
+
 def test_a_failed_recomputation_fails_the_consumer_and_hides_no_output(shared, node, client, name):
     (made,) = produce(client, name, 'echo "attempt $RAFTCTL_ATTEMPT" | tee out; exit $((7 * (RAFTCTL_ATTEMPT - 1)))')
     (work_of(shared, made) / "out").unlink()

@@ -14,7 +14,7 @@ from statemachine.replica.member import Member
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.node import SimulatedNode
-from statemachine.testing.simulator.runner import STAGE_PREFIX
+from statemachine.testing.simulator.runner import STAGE_PREFIX, fingerprint_of
 from statemachine.testing.simulator.workloads.operator import OperatorWorkload
 
 _HEAD, _MIDDLE, _LAST = _STAGES = tuple(STAGE_PREFIX + name for name in ("head", "middle", "last"))
@@ -24,7 +24,8 @@ _INPUTS = {_HEAD: (), _MIDDLE: (Input(_HEAD, is_same_slot=True),), _LAST: (Input
 class PipelineWorkload(OperatorWorkload):
     """Runs three stages, of which the last reads both of the others, and checks on every replica what they read.
 
-    The checker finds out for itself which run of the first stage each result derives from.
+    The checker finds out for itself which run of the first stage each result derives from. That stage is not
+    deterministic, and the nodes' records of what they read show whether the last stage has mixed two of its results.
     """
 
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
@@ -32,6 +33,9 @@ class PipelineWorkload(OperatorWorkload):
         self._invariants = invariants
         self._runs: dict[str, set[int]] = {}
         """For each placed task, the iterations of the first stage that its inputs derive from."""
+        self._head_slots: dict[str, int] = {}
+        """The slot of each placed task of the first stage."""
+        self._nodes: dict[str, SimulatedNode] = {}
         cluster.observers.append(self._observe)
 
     def start(self) -> None:
@@ -65,12 +69,15 @@ class PipelineWorkload(OperatorWorkload):
         )
 
     def _observe(self, node: SimulatedNode, member: Member) -> None:
+        self._nodes[node.name] = node
+
         def on_change(change: TableChange | None) -> None:
             if node.member is not member or change is None or change.new is None:
                 return
             view, new = member.store.view, change.new
             if change.table is jobs.jobs:
                 violation = new.name in _STAGES and check_counts(view, view.get(jobs.jobs, new.name))
+                violation = violation or (new.name == _LAST and self._check_report(view))
             else:
                 is_placed = new.job in _STAGES and new.state is TaskState.ASSIGNED and new.id not in self._runs
                 violation = is_placed and self._check_placed(view, new)
@@ -79,9 +86,24 @@ class PipelineWorkload(OperatorWorkload):
 
         member.store.feed.subscribe(on_change, jobs.jobs, tasks.tasks)
 
+    def _check_report(self, view: View) -> str | None:
+        """Describe how the last stage has succeeded on two versions of one result, if it has."""
+        if (job := view.get(jobs.jobs, _LAST)) is None or job.state is not JobState.SUCCEEDED:
+            return None
+        self._cluster.counts["report after a restart"] += bool(job.restarts)
+        pending, files = [task.id for _, task in view.find(tasks.by_ordinal, _LAST, job.iteration)], dict[int, str]()
+        for task_id in pending:
+            pending += sorted(each for node in self._nodes.values() for each in node.inputs_read.get(task_id, ()))
+            slot, made = self._head_slots.get(task_id), fingerprint_of(task_id, has_inputs=False)
+            if slot is not None and files.setdefault(slot, made) != made:
+                return f"iteration {job.iteration} of job {_LAST} mixes two versions of slot {slot} of job {_HEAD}"
+        return None
+
     def _check_placed(self, view: View, task: Task) -> str | None:
         """Note which runs a task that has just been placed reads, and describe the rule that it breaks, if any."""
         runs = self._runs[task.id] = {task.iteration} if task.job == _HEAD else set()
+        if task.job == _HEAD:
+            self._head_slots[task.id] = task.slot
         if view.get(recomputations, task.id):
             self._cluster.counts["result recomputed"] += 1
             if jobs.spec_of(view, task.job, task.iteration).on_lost == "fail":

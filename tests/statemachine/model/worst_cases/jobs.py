@@ -14,7 +14,7 @@ from statemachine.model.cluster import (
     record as cluster,
 )
 from statemachine.model.containers import registries
-from statemachine.model.inputs import commands as input_commands, queries as input_queries
+from statemachine.model.inputs import commands as input_commands, queries as input_queries, restarts
 from statemachine.model.jobs import (
     bound_jobs,
     change_record,
@@ -187,6 +187,20 @@ def many_recomputations(world):
 def many_damaged_results(world):
     damaged = tuple(input_commands.Unusable(0, task, "x" * 500) for task in ids_of(world, "made"))
     return "a", *ids_of(world, "placed"), damaged
+
+
+@case(restarts.restart, with_inputs)
+def many_restarts(world):
+    names = [f"reader{number}" for number in range(restarts.MAX_JOBS)]
+    producers = [f"made{number}" for number in range(4)]
+    for name in producers:
+        world.submit(name, outputs=("out",))
+        jobs.save(world.transaction(), replace(world.job(name), state=jobs.JobState.SUCCEEDED))
+    for name in names:
+        world.submit(name, after=tuple(producers), inputs=tuple(map(specs.Input, producers)))
+    planned = tuple((name, 1) for name in names)
+    assert restarts._fits(world.view, dict(planned))
+    return planned, "made", 0
 
 
 case(reconciler.report_no_room, with_inputs)(lambda world: ("a", *ids_of(world, "placed")))

@@ -3,7 +3,7 @@
 import pytest
 
 from statemachine.model.cluster import nodes
-from statemachine.model.inputs import sources
+from statemachine.model.inputs import sources, versions
 from statemachine.model.jobs import records as jobs
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.faults import Faults
@@ -38,5 +38,17 @@ def test_a_stage_that_mixes_two_runs_is_caught(monkeypatch):
     monkeypatch.setattr(sources, "find_mixed_runs", lambda *_: iter(()))
 
     with pytest.raises(Violated, match="mixes the runs"):
+        for seed in range(20):
+            run_pipeline(seed, with_faults=False)
+
+
+def test_a_pipeline_is_restarted_when_a_result_changes_and_still_gives_its_report():
+    assert any(run_pipeline(seed, with_faults=False)["report after a restart"] for seed in range(20))
+
+
+def test_a_report_that_mixes_two_versions_of_a_result_is_caught(monkeypatch):
+    monkeypatch.setattr(versions, "replacing", lambda tx, task, earlier: task)
+
+    with pytest.raises(Violated, match="mixes two versions"):
         for seed in range(20):
             run_pipeline(seed, with_faults=False)
