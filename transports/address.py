@@ -71,7 +71,7 @@ class ListenUrl(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         if not (self.has_tls or is_loopback(self.address.host)):
-            raise ValueError("http:// needs no login, so it is only for loopback, such as 127.0.0.1. Use https://")
+            raise ValueError("http:// is not encrypted, so it is only for loopback, such as 127.0.0.1. Use https://")
 
     def __str__(self) -> str:
         return f"{'https' if self.has_tls else 'http'}://{self.address}"

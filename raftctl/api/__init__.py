@@ -1,5 +1,5 @@
-"""The HTTP endpoints that a daemon serves: `/metrics` and `/health`.
+"""What a node serves besides its own protocol: `/metrics`, etcd's API, and the HTTP API with the dashboard.
 
-Read `metrics.py` first. This package may import the daemon's roles, the runner and the library. The daemon imports it
-only when `--metrics` is given.
+The last two are front ends, which run as child processes and share `manager.py` and `process.py`. This package may
+import the daemon, the runner and the library. Nothing in it is loaded until it is used, except `extras.py`.
 """

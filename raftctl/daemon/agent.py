@@ -124,6 +124,10 @@ class Agent:
                 return await self.runner.output.read_output(request)
             case requests.ReadFiles():
                 return await self.runner.output.read_files(request)
+            case requests.ListFiles():
+                return await self.runner.output.list_files(request)
+            case requests.ReadFile():
+                return await self.runner.output.read_file(request)
             case input_requests.ListResult():
                 return await self.runner.sharer.list_result(request)
             case input_requests.ReadResult():

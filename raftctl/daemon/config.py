@@ -13,7 +13,7 @@ class Options(Document, frozen=True):
     """The daemon's options that are remembered between starts, in `options.json`. None means the default.
 
     The default for `cpu` and `memory` is all that the machine and the node's cgroups allow. An empty string for
-    `release_dir`, `containerd` or `etcd` clears what was remembered.
+    `release_dir`, `containerd`, `etcd`, `http`, `http_cert` or `http_key` clears what was remembered.
     """
 
     labels: dict[str, str] | None = None
@@ -24,6 +24,9 @@ class Options(Document, frozen=True):
     resources: dict[str, int] | None = None
     metrics: ListenAddress | None = None
     etcd: ListenUrl | Literal[""] | None = None
+    http: ListenUrl | Literal[""] | None = None
+    http_cert: str | None = None
+    http_key: str | None = None
     keep_tasks: int | None = None
     keep_tasks_for: float | None = None
     release_dir: str | None = None
@@ -38,6 +41,23 @@ class Options(Document, frozen=True):
         """Save these options for later starts. Unchanged options are not written, so a full disk is no obstacle."""
         if self != self.load(directory):
             write_document(directory.path / "options.json", self)
+
+
+class FrontEndConfig(msgspec.Struct, frozen=True):
+    """What the daemon passes to a front end's process. It has a secret, so it is never on the command line."""
+
+    listener: int
+    """The descriptor of the listening socket."""
+    manager_socket: str
+    url: str
+    """The URL that clients are given."""
+    certificate: tuple[str, str] | None
+    """The paths of the operator's own certificate and its key, if any."""
+    cookie_key: bytes
+
+    @property
+    def has_tls(self) -> bool:
+        return self.url.startswith("https:")
 
 
 class DaemonConfig(msgspec.Struct, kw_only=True):

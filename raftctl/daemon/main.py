@@ -126,8 +126,8 @@ class Daemon:
             lambda: self._devices.offered,
         )
         self.agent = Agent(context, options, self._caller, store, spawner, cgroups, self._devices)
-        self._etcd = front_end.EtcdFrontEnd(options.etcd or None, context, self.roles, self._caller)
-        self.roles.local_checks += [*self.agent.checks, *([self._etcd.check] if options.etcd else [])]
+        self._front_ends = front_end.create(options, context, self.roles, self._caller)
+        self.roles.local_checks += [*self.agent.checks, *(each.check for each in self._front_ends if each.url)]
         self._stopping, self._accepted = asyncio.Event(), Signal()
         self._kill_tasks = self._is_shutdown = False
 
@@ -142,7 +142,7 @@ class Daemon:
                 self.roles.run(),
                 self._devices.run(),
                 self._run_agent(),
-                self._etcd.run(),
+                *(each.run() for each in self._front_ends),
                 self._run_until_stopped(on_serving, report),
             )
         except (Removed, Duplicate):
@@ -209,7 +209,8 @@ class Daemon:
         else:
             await self.roles.await_voting()
             await self.agent.await_ports()
-            await self._etcd.await_serving()
+            for each in self._front_ends:
+                await each.await_serving()
             report(Ready())
 
     async def _answer(self, request: requests.AnyRequest) -> object:
@@ -279,8 +280,7 @@ def _effective_options(directory: DataDirectory, given: Options) -> Iterator[tup
     """
     remembered = Options.load(directory)
     merged = replace(remembered, **{name: value for name, value in asdict(given).items() if value is not None})
-    if merged.etcd:
-        merged = replace(merged, etcd=front_end.check_url(merged.etcd, remembered.etcd or None))
+    merged = front_end.check_options(merged, remembered)
     if merged.metrics is None:
         yield merged, None
         return

@@ -69,6 +69,12 @@ async def expire_clients(leader: AsyncLeadership) -> None:
         await leader.call(expire, due)
 
 
+def keep_until(tx: Transaction, name: str, deadline: int) -> None:
+    """Set when a client expires if it stays idle, which is never sooner than `CLIENT_TTL` from now."""
+    if client := tx.get(clients, name):
+        tx.put(clients, name, Client(max(deadline, _deadline(tx)), client.acknowledged, client.results))
+
+
 def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Call], Outcome]) -> list[Outcome]:
     """Run the calls of a client's proposal that are new, and answer the others with their stored outcomes."""
     client = tx.get(clients, name)
@@ -97,7 +103,7 @@ def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Ca
             kept[call.sequence] = code, result
             size += len(result) + 16
         outcomes.append(outcome)
-    tx.put(clients, name, Client(_deadline(tx), acknowledged, tuple(kept.items())))
+    tx.put(clients, name, Client(max(client.deadline, _deadline(tx)), acknowledged, tuple(kept.items())))
     return outcomes
 
 

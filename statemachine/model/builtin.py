@@ -7,7 +7,7 @@ from statemachine.kernel.app import CombinedApp, combine
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.kernel.versions import stored
-from statemachine.model import devices, events
+from statemachine.model import devices, events, idempotency
 from statemachine.model.alerts import (
     delivery,
     document as alert_documents,
@@ -116,6 +116,7 @@ APPS = (
     users.app,
     tokens.app,
     front_ends.app,
+    idempotency.app,
     file_sets.app,
     file_views.app,
     jobs.app,

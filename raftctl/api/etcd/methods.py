@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple
 
 from raftctl.api.etcd import errors
-from raftctl.api.etcd.backend import Backend, Session
+from raftctl.api.etcd.backend import Backend
 from raftctl.api.etcd.errors import Code, Failure, Status
 from raftctl.api.etcd.services import cluster, kv, lease, locks, watch
 from raftctl.api.etcd.transport.exchange import Exchange, Overloaded
+from raftctl.api.manager import Session
 from statemachine.kernel.errors import Error
 from statemachine.protocol.etcd import Message, pb
 from statemachine.runtime.concurrency import race

@@ -7,6 +7,7 @@ from typing import Protocol, Self, cast
 
 from cryptography.fernet import Fernet, InvalidToken
 from litestar.datastructures import Cookie
+from litestar.di import NamedDependency, Provide
 from litestar.types import Scope
 
 import statemachine as sm
@@ -46,9 +47,26 @@ class Visitor:
         return bool(self.user.prefixes or self.user.read_prefixes)
 
 
+Client = NamedDependency[sm.AsyncCluster]
+"""The type of a handler's parameter `cluster`."""
+CurrentVisitor = NamedDependency[Visitor]
+"""The type of a handler's parameter `visitor`."""
+
+
 def visitor_of(scope: Scope) -> Visitor:
     """Return the visitor that the guard has admitted."""
     return cast(Visitor, scope["state"]["visitor"])
+
+
+async def _visitor(scope: Scope) -> Visitor:
+    return visitor_of(scope)
+
+
+async def _cluster(scope: Scope) -> sm.AsyncCluster:
+    return visitor_of(scope).cluster
+
+
+DEPENDENCIES = {"visitor": Provide(_visitor), "cluster": Provide(_cluster)}
 
 
 class LoginCookie:

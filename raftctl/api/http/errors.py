@@ -13,7 +13,8 @@ import statemachine as sm
 _STATUS_BY_CODE = {
     "login_required": HTTPStatus.UNAUTHORIZED,
     "token_invalid": HTTPStatus.UNAUTHORIZED,
-    "precondition_failed": HTTPStatus.PRECONDITION_FAILED,
+    "revision_mismatch": HTTPStatus.PRECONDITION_FAILED,
+    "value_mismatch": HTTPStatus.PRECONDITION_FAILED,
     "body_timeout": HTTPStatus.REQUEST_TIMEOUT,
     "idempotency_key_reused": HTTPStatus.UNPROCESSABLE_ENTITY,
     "too_many_requests": HTTPStatus.TOO_MANY_REQUESTS,

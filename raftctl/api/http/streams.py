@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
-from typing import NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
+from litestar import Request, Response
+from litestar.params import HeaderParameter, QueryParameter
 from litestar.response import Stream
 
 import statemachine as sm
@@ -18,6 +20,16 @@ T = TypeVar("T")
 EVENT_STREAM, BYTES = "text/event-stream", "application/octet-stream"
 _KEEP_ALIVE_INTERVAL = 15.0
 _FIRST_EVENT_TIMEOUT = 0.25
+
+
+Follow = Annotated[bool, QueryParameter(description="Send server-sent events, as `Accept: text/event-stream` does.")]
+LastEventId = Annotated[
+    str | None, HeaderParameter(name="Last-Event-ID", description="The ID of the event after which to resume a stream.")
+]
+
+
+def wants_events(request: Request[Any, Any, Any], follow: bool) -> bool:
+    return follow or request.headers.get("accept", "").startswith(EVENT_STREAM)
 
 
 class Message(NamedTuple):
@@ -35,6 +47,10 @@ class Message(NamedTuple):
         return b"\n".join(lines) + b"\n\n"
 
 
+END = Message({}, "end")
+"""The last event of a stream that is complete. Without it, a browser would connect again."""
+
+
 def download_headers(name: str) -> dict[str, str]:
     """Return the headers that keep a browser from showing a response, or running anything in it."""
     return {
@@ -43,7 +59,7 @@ def download_headers(name: str) -> dict[str, str]:
     }
 
 
-async def event_stream(messages: AsyncGenerator[Message, None]) -> Stream:
+async def event_stream(messages: AsyncGenerator[Message, None]) -> Response[Any]:
     """Return a response that sends these messages, and a comment whenever there has been none for a while.
 
     An error that comes at once is raised, and so gets its own status. A later one is sent as the event `error`.
@@ -75,10 +91,27 @@ async def event_stream(messages: AsyncGenerator[Message, None]) -> Stream:
                 coming.exception()
             await messages.aclose()
 
-    return Stream(await started(chunks()), media_type=EVENT_STREAM, headers={"X-Accel-Buffering": "no"})
+    return Stream(await _started(chunks()), media_type=EVENT_STREAM, headers={"X-Accel-Buffering": "no"})
 
 
-async def started(source: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+async def states(source: AsyncGenerator[Any, None]) -> Response[Any]:
+    """Return a stream of the successive states of something. Each event is a whole state, so it needs no ID."""
+
+    async def messages() -> AsyncGenerator[Message, None]:
+        async with contextlib.aclosing(source):
+            async for state in source:
+                yield Message(state)
+        yield END
+
+    return await event_stream(messages())
+
+
+async def download(chunks: AsyncGenerator[bytes, None], name: str, media_type: str = BYTES) -> Response[Any]:
+    """Return a response that is saved as a file. An error after its first chunk cuts the connection, so it is seen."""
+    return Stream(await _started(chunks), media_type=media_type, headers=download_headers(name))
+
+
+async def _started(source: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
     """Wait for a generator's first item, so that an early error is raised here, and return one that yields them all."""
     first = await anext(source, None)
 

@@ -13,8 +13,8 @@ from raftctl.cli.support import names, printing, values
 from raftctl.cli.support.following import STOP_TIMEOUT, collect, report_result, showing_progress
 from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster
 from raftctl.cli.support.outputs import Outputs
-from raftctl.cli.support.streaming import Copier, tasks_with_output
-from statemachine.client.api.logs import Stream
+from raftctl.cli.support.streaming import Copier
+from statemachine.client.api.logs import Stream, tasks_with_output
 from statemachine.model.jobs.spec import MAX_REPLICAS
 
 _COUNTS = ("SLOTS", "COMPLETED", "FAILED", "RUNNING", "PENDING", "RESTARTS")

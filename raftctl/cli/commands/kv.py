@@ -1,6 +1,5 @@
 """`kv`: keys and values."""
 
-import base64
 import os
 import sys
 import time
@@ -207,10 +206,7 @@ def _read_password(path: str) -> str:
 
 
 def key_document(fields: dict[str, Any]) -> dict[str, Any]:
-    """Prepare a document with a `key` for JSON. A key that is not UTF-8 is escaped, and is exact in `key_base64`."""
-    if isinstance(key := keys.as_stored(keys.as_bytes(fields["key"])), str):
-        return fields
-    return fields | {"key": key.decode(errors="backslashreplace"), "key_base64": base64.b64encode(key).decode()}
+    return fields | keys.as_document(fields["key"])
 
 
 def _print_value(value: bytes) -> None:

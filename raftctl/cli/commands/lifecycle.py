@@ -51,6 +51,9 @@ _node_options = option_set(
     ),
     click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health over HTTP on this address."),
     click.option("--etcd", type=values.ETCD_URL, help="Serve etcd's API at this URL, or with '' no longer."),
+    click.option("--http", type=values.HTTP_URL, help="Serve the HTTP API and dashboard here, or with '' no longer."),
+    click.option("--http-cert", metavar="FILE", help="A certificate for --http, in place of the cluster's."),
+    click.option("--http-key", metavar="FILE", help="That certificate's key."),
     click.option("--release-dir", type=values.PATH, metavar="DIR", help="Look here first for containerd's programs."),
     click.option("--containerd", type=values.PATH, metavar="SOCKET", help="Use this containerd, and start none."),
     click.option(
@@ -152,7 +155,7 @@ def _bring_up(invocation: Invocation, action: Any, *, foreground: bool, **option
     control.erase_secret_variables()
     invocation = invocation.local()
     directory, labels = invocation.directory, options.pop("labels")
-    for name in ("release_dir", "containerd"):
+    for name in ("release_dir", "containerd", "http_cert", "http_key"):
         options[name] = options[name] and os.path.abspath(options[name])
     for name in ("encryption_key", "old_encryption_key"):
         if options.get(name) == "":

@@ -1,13 +1,12 @@
 """Prints the output of one task, or of all of a job's tasks, as it is written."""
 
 import asyncio
-from collections.abc import Iterable
 from typing import BinaryIO
 
 import statemachine as sm
 from raftctl.cli.support import printing
 from raftctl.cli.support.outputs import wait_announcer, with_prefix, write
-from statemachine.client.api.logs import Stream
+from statemachine.client.api.logs import Stream, tasks_with_output
 from statemachine.runtime.concurrency import race
 
 _FOLLOWED_AT_ONCE = 64
@@ -19,25 +18,6 @@ _POLL = 0.2
 _LONGEST_LINE = 2**16
 _announce_wait = wait_announcer(printing.say)
 """One announcer serves every `Copier`, so that following both of a task's streams names its node only once."""
-
-
-def tasks_with_output(tasks: Iterable[sm.TaskInfo], *, is_batch: bool = False) -> list[sm.TaskInfo]:
-    """Choose the tasks whose output stands for a job, in slot order. `tasks` lists each slot's oldest attempt first.
-
-    A slot shows its running tasks, or else its last attempt that reached a node. The two differ only in a service,
-    where a task of a failed update is newer than the task that still serves, and an update runs two tasks in a slot.
-    With `is_batch`, a recomputation is shown in place of the attempt that succeeded only once it has succeeded too.
-    """
-    by_slot: dict[int, list[sm.TaskInfo]] = {}
-    for task in tasks:
-        has_result = is_batch and task.slot in by_slot and by_slot[task.slot][-1].state == "succeeded"
-        if task.node and (task.state == "succeeded" or not has_result):
-            by_slot.setdefault(task.slot, []).append(task)
-    return [
-        task
-        for _, attempts in sorted(by_slot.items())
-        for task in [each for each in attempts if each.state == "running"] or attempts[-1:]
-    ]
 
 
 class Copier:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from raftctl.runner.linux import libc
 from raftctl.runner.task_directory import walk
-from statemachine.protocol.requests.cluster import FilePiece, Files
+from statemachine.kernel.errors import NotFound
+from statemachine.protocol.requests.cluster import FileListing, FilePiece, Files
 from statemachine.protocol.requests.inputs import ResultFile
 
 MAX_FILES = 100_000
@@ -87,6 +88,27 @@ class ResultFiles:
             room -= _PIECE_OVERHEAD
         page.resume = (number, offset) if number < len(self._paths) else None
         return page
+
+    def listing(self, start: int, limit: int) -> FileListing:
+        """Return the paths and sizes of up to `limit` files, beginning with the file that has the index `start`."""
+        resume = start + limit if start + limit < len(self._paths) else None
+        found = FileListing([], [] if start else self._refused[:10], resume)
+        for path in self._paths[start : start + limit]:
+            try:
+                with open_result(self._work, path, self._owner) as at:
+                    found.files.append((os.fsencode(path), os.fstat(at).st_size))
+            except OSError as error:
+                found.refused.append(f"{path!a} {error.strerror}")
+        return found
+
+    def piece(self, path: str, offset: int) -> FilePiece:
+        """Return a piece of one file. Raise `NotFound` unless it is one of the results, and can be read."""
+        if path not in self._paths:
+            raise NotFound(f"it has no result file {path[:200]!a}", code="no_such_file")
+        try:
+            return self._read(path, offset, _PAGE_BYTES)
+        except OSError as error:
+            raise NotFound(f"{path[:200]!a} {error.strerror}", code="no_such_file") from None
 
     @property
     def incomplete(self) -> str | None:

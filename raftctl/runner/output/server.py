@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,7 +14,16 @@ from raftctl.runner.state import StateStore, TaskRow
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.kernel.errors import NotFound
-from statemachine.protocol.requests.cluster import Files, Output, ReadFiles, ReadOutput
+from statemachine.protocol.requests.cluster import (
+    FileListing,
+    FilePiece,
+    Files,
+    ListFiles,
+    Output,
+    ReadFile,
+    ReadFiles,
+    ReadOutput,
+)
 from statemachine.runtime.concurrency import off_loop
 
 _CHUNK = 2**20
@@ -93,6 +103,16 @@ class OutputServer:
         if page.resume is None:
             self._store.note_read(request.task, "files")
         return page
+
+    async def list_files(self, request: ListFiles) -> FileListing:
+        """Return a page of the names of an ended task's result files."""
+        await self.require_ended(request.task)
+        return await off_loop(lambda: self._results(request.task).listing(request.start, request.limit))
+
+    async def read_file(self, request: ReadFile) -> FilePiece:
+        """Return a piece of one result file of an ended task."""
+        await self.require_ended(request.task)
+        return await off_loop(lambda: self._results(request.task).piece(os.fsdecode(request.path), request.offset))
 
     def _list_results(self, task: str) -> ResultFiles:
         directory = TaskDirectory(self._root / task)

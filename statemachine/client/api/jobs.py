@@ -257,13 +257,7 @@ class AsyncJobs(Api):
         every: builtins.list[JobInfo] = await read_pages(
             lambda last: self._caller.read(job_views.job_page, last.name if last else ""), job_views.PAGE
         )
-        found = [
-            job
-            for job in every
-            if not (active and job.state.is_final)
-            and not (failed and job.state != "failed" and not job.failed)
-            and user in (None, job.user)
-        ]
+        found = [job for job in every if is_selected(job, active, failed, user)]
         if newest_first:
             found.sort(key=lambda job: -job.submitted_at.timestamp() if job.submitted_at else 0)
         return found
@@ -626,6 +620,12 @@ class Jobs(Blocking[AsyncJobs]):
                 task, stream, sidecar=sidecar, follow=follow, tail=tail, patient=patient, on_cut=on_cut, on_wait=on_wait
             ),
         )
+
+
+def is_selected(job: JobInfo, active: bool, failed: bool, user: str | None) -> bool:
+    """Return whether a job passes the filters of `AsyncJobs.list`."""
+    has_failed = job.state == "failed" or bool(job.failed)
+    return not (active and job.state.is_final) and (has_failed or not failed) and user in (None, job.user)
 
 
 def _pack_all(given: JobSources) -> list[Packed]:

@@ -189,7 +189,7 @@ class AsyncKv(Api):
         """
         if not (limit is None or (isinstance(limit, int) and 0 < limit < 2**63)):
             raise Invalid("`limit` takes a number above zero")
-        span = _span(prefix, None if reverse else after, end, after if reverse else None)
+        span = span_of(prefix, None if reverse else after, end, after if reverse else None)
         past = None if revision is None else _revision(revision)
         return (await self._scan(store_requests.ScanRange(span, past, limit, bool(reverse), bool(keys_only)), prefix))[
             0
@@ -243,7 +243,7 @@ class AsyncKv(Api):
     async def count(self, prefix: str = "", *, end: str | None = None, revision: int | None = None) -> int:
         """Return the number of keys under `prefix`. `end` and `revision` are as for `list`."""
         past = None if revision is None else _revision(revision)
-        return await self._caller.read(ranges.count, _span(prefix, None, end), past)
+        return await self._caller.read(ranges.count, span_of(prefix, None, end), past)
 
     async def revision(self) -> int:
         """Return the present revision, so that several reads can be made at it, or a watch can follow it."""
@@ -485,7 +485,7 @@ def _is_plain(key: str) -> bool:
     return not isinstance(key, str) or key.isascii() or keys.as_stored(key_bytes(key)) == key
 
 
-def _span(prefix: str, after: str | None, *ends: str | None) -> Range:
+def span_of(prefix: str, after: str | None, *ends: str | None) -> Range:
     """Return the range of the keys under a prefix that are above `after` and below all of `ends`."""
     whole = keys.under(key_bytes(prefix))
     start = whole.start if after is None else max(whole.start, key_bytes(after) + b"\0")

@@ -1,9 +1,10 @@
 """Reading a task's output from its node through the gateway, and queueing such work for many tasks by node."""
 
 import asyncio
+import contextlib
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Literal
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from typing import Literal, NamedTuple
 
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Invalid, NotFound, OutputMissing, Unavailable
@@ -17,6 +18,33 @@ Stream = Literal["stdout", "stderr"]
 _PLACEMENT_POLL = 0.1
 _AT_ONCE_PER_NODE = 4
 _SILENT = NodeState.DOWN, NodeState.STOPPED
+
+
+class OutputPiece(NamedTuple):
+    """A part of a task's output, with the offset at which it ends. `cut` says what was dropped just before it."""
+
+    data: bytes
+    end: int
+    cut: str | None
+
+
+def tasks_with_output(tasks: Iterable[TaskInfo], *, is_batch: bool = False) -> list[TaskInfo]:
+    """Choose the tasks whose output stands for a job, in slot order. `tasks` lists each slot's oldest attempt first.
+
+    A slot shows its running tasks, or else its last attempt that reached a node. The two differ only in a service,
+    where a task of a failed update is newer than the task that still serves, and an update runs two tasks in a slot.
+    With `is_batch`, a recomputation is shown in place of the attempt that succeeded only once it has succeeded too.
+    """
+    by_slot: dict[int, list[TaskInfo]] = {}
+    for task in tasks:
+        has_result = is_batch and task.slot in by_slot and by_slot[task.slot][-1].state == "succeeded"
+        if task.node and (task.state == "succeeded" or not has_result):
+            by_slot.setdefault(task.slot, []).append(task)
+    return [
+        task
+        for _, attempts in sorted(by_slot.items())
+        for task in [each for each in attempts if each.state == "running"] or attempts[-1:]
+    ]
 
 
 class TaskNode:
@@ -55,6 +83,8 @@ class TaskNode:
             try:
                 return await self._caller.request(request)
             except NotFound as error:
+                if error.code == "no_such_file":
+                    raise
                 raise OutputMissing(str(error)) from None
             except Unavailable:
                 await self.locate()  # This raises if the whole cluster is unavailable, and not just the node.
@@ -70,7 +100,21 @@ class TaskNode:
         """Yield the task's output in pieces. `AsyncJobs.output` describes the options."""
         if stream not in ("stdout", "stderr") or not (tail is None or (isinstance(tail, int) and 0 <= tail < 2**63)):
             raise Invalid("a stream is stdout or stderr, and `tail` a number of lines")
-        location, offset, cuts = await self.locate(), 0, list[str]()
+        cuts = list[str]()
+        async with contextlib.aclosing(self.pieces(stream, follow=follow, tail=tail)) as pieces:
+            async for piece in pieces:
+                if piece.cut:
+                    (on_cut or cuts.append)(piece.cut)
+                if piece.data:
+                    yield piece.data
+        if cuts:
+            raise OutputMissing(cuts[0])
+
+    async def pieces(
+        self, stream: Stream, *, follow: bool, tail: int | None, offset: int = 0
+    ) -> AsyncGenerator[OutputPiece, None]:
+        """Yield each answer of the node, even an empty one, beginning at `offset` or with the last `tail` lines."""
+        location = await self.locate()
         limit = None  # The output's size at the first read. Without this bound, a reader might never catch up.
         while follow and location.is_live and location.node is None:
             await asyncio.sleep(_PLACEMENT_POLL)
@@ -78,23 +122,21 @@ class TaskNode:
         while location.node is not None:
             where = location.node, location.task, stream, offset
             piece = await self.ask(requests.ReadOutput(*where, follow, self._location.is_live, tail, self._sidecar))
-            offset, tail = piece.offset + len(piece.data), None
+            offset, tail, cut = piece.offset + len(piece.data), None, None
             if piece.skipped:
-                (on_cut or cuts.append)(
+                cut = (
                     f"its {self._sidecar or stream} was cut: {piece.skipped:,} bytes after the first "
                     f"{piece.offset - piece.skipped:,} were not kept. "
                     "A node keeps 64 MiB of a log and all of a batch task's stdout, unless disk space runs out"
                 )
             if limit is None and not follow:
                 limit = piece.written
-            if data := piece.data if limit is None else piece.data[: max(0, limit - piece.offset)]:
-                yield data
+            data = piece.data if limit is None else piece.data[: max(0, limit - piece.offset)]
+            yield OutputPiece(data, piece.offset + len(data), cut)
             if piece.ended or not (piece.data or follow) or (limit is not None and offset >= limit):
                 break
             if not piece.data:  # The task may have ended without its node knowing, which the next request says.
                 await self.locate()
-        if cuts:
-            raise OutputMissing(cuts[0])
 
     def _require_present(self) -> None:
         state = self._location.node_state

@@ -3,13 +3,14 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
-from statemachine.client.jobspec import compose, requirements, text_files, yaml
+from statemachine.client.jobspec import compose, notify, requirements, text_files, yaml
 from statemachine.client.jobspec.compile import FieldTooLarge, Packed, pack
 from statemachine.client.jobspec.job import Job
 from statemachine.client.jobspec.yaml import YamlError, YamlNode
@@ -59,11 +60,22 @@ def read(source: text_files.Source) -> list[Packed]:
     """
     try:
         name, text = text_files.read_text(source, MAX_BYTES)
-        return _jobs(text, Path(source).parent if isinstance(source, str | os.PathLike) else Path())
+        folder = Path(source).parent if isinstance(source, str | os.PathLike) else Path()
+        return [packed for packed, _ in _jobs(text, folder)]
     except YamlError as error:
         raise Invalid(f"{name}, line {error.line}: {error}") from None
     except TooLarge as error:
         raise Invalid(str(error)) from None
+
+
+def read_self_contained(content: bytes) -> list[Job]:
+    """Read and check a job file that another machine has sent. No file of this machine is read, or even looked for."""
+    if len(content) > MAX_BYTES:
+        raise TooLarge(f"the job file is over the limit of {MAX_BYTES // 2**20} MiB")
+    try:
+        return [reader.job for _, reader in _jobs(text_files.decode(content, "the job file"), None)]
+    except YamlError as error:
+        raise Invalid(f"the job file, line {error.line}: {error}") from None
 
 
 def schema() -> dict[str, Any]:
@@ -88,7 +100,7 @@ def _widen(part: dict[str, Any]) -> dict[str, Any]:
     return part | {"type": ["string", "number", "boolean", "null"]} if part.pop("as_typed", False) else part
 
 
-def _jobs(text: str, folder: Path) -> list[Packed]:
+def _jobs(text: str, folder: Path | None) -> list[tuple[Packed, "_JobReader"]]:
     documents = yaml.parse("\n".join(text_files.lines(text)))
     nodes = [each for top in documents if not top.is_null for each in (top.children if top.kind == "list" else [top])]
     nodes = [compose.rewrite(node) for node in nodes if not compose.holds_no_job(node)]
@@ -107,7 +119,7 @@ def _jobs(text: str, folder: Path) -> list[Packed]:
         raise YamlError(
             found[looped][1].line_of("after"), f"`after` makes a cycle: {looped} would have to come after itself"
         )
-    return [packed for packed, _ in found.values()]
+    return list(found.values())
 
 
 class _JobReader:
@@ -116,8 +128,16 @@ class _JobReader:
     def __init__(self, node: YamlNode) -> None:
         self._node, self._lines = node, {"": node.line}
 
-    def pack(self, folder: Path) -> Packed:
+    def pack(self, folder: Path | None) -> Packed:
+        """Check and pack the job. Its files are in `folder`, and with None it may have none."""
         fields = self._value(self._node, _JOB, "")
+        if folder is None:
+            if isinstance(fields.get("pip"), str):  # On its own, a requirement is first looked for as a file.
+                fields["pip"] = [fields["pip"]]
+            for field in _fields_with_files(Job(**fields)):
+                cause = f"`{field}` names a local file, which a job that is sent over HTTP cannot have"
+                raise YamlError(self.line_of(field), f"{cause}. Give the values themselves, or use `raftctl apply`")
+            folder = Path()
         fields["files"] = [folder / path for path in fields.get("files", ())]
         for field in ("each", "each_row"):
             if isinstance(fields.get(field), str):
@@ -125,7 +145,8 @@ class _JobReader:
         try:
             with attribute_to_field("pip"):
                 fields["pip"] = requirements.relative_to(folder, fields.get("pip", ()))
-            return pack(Job(**fields), folder)
+            self.job = Job(**fields)
+            return pack(self.job, folder)
         except (Invalid, TooLarge) as error:
             field = error.field if isinstance(error, BadField | FieldTooLarge) else ""
             raise YamlError(self.line_of(field), str(error)) from None
@@ -180,6 +201,15 @@ class _JobReader:
         for name in (each.name for each in fields if each.required and each.name not in found):
             raise YamlError(node.line, f"{f'`{parent}`' if parent else 'a job'} needs `{name}`")
         return found
+
+
+def _fields_with_files(job: Job) -> Iterator[str]:
+    """Yield the fields for which packing a job would use this machine's files."""
+    yield from ["files"] * bool(job.files) + ["each_file"] * (job.each_file is not None)
+    yield from (field for field in ("each", "each_row") if isinstance(getattr(job, field), str))
+    if requirements.includes_file(list(map(str, job.pip if isinstance(job.pip, list) else ()))):
+        yield "pip"
+    yield from (f"notify.{number}.command" for number, _ in notify.script_paths(job))
 
 
 def _placeholder(node: YamlNode) -> str | None:

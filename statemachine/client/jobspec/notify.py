@@ -28,11 +28,19 @@ def scripts(job: Job, folder: Path, shipped: Sequence[shipping.LocalFile]) -> It
     A missing script is an error now, because it would otherwise go unnoticed until the job fails.
     """
     paths = {local.shipped.path for local in shipped}
+    for number, path in script_paths(job):
+        if path not in paths:
+            if not os.path.isfile(folder / path):
+                cause = f"the command runs ./{path[:200]}, and there is no such file"
+                raise BadField(f"notify.{number}.command", cause)
+            paths.add(path)
+            yield from shipping.find_as(folder / path, path)
+
+
+def script_paths(job: Job) -> Iterator[tuple[int, str]]:
+    """Yield the number of each rule whose command begins with a local script, and that script's path."""
     for number, entry in enumerate(() if job.image else job.notify):
         command = entry.get("command", ())
         first = next(iter(command.split() if isinstance(command, str) else command), "").rstrip(";")
-        if first.startswith("./") and stays_inside(path := first[2:]) and path not in paths:
-            if not os.path.isfile(folder / path):
-                raise BadField(f"notify.{number}.command", f"the command runs {first[:200]}, and there is no such file")
-            paths.add(path)
-            yield from shipping.find_as(folder / path, path)
+        if first.startswith("./") and stays_inside(path := first[2:]):
+            yield number, path

@@ -48,6 +48,15 @@ def relative_to(folder: Path, given: Sequence[str] | str) -> list[str]:
     return [line(entry.strip()) for entry in ([given] if isinstance(given, str) else given)]
 
 
+def includes_file(given: list[str]) -> bool:
+    """Return whether `read` would open a file for these entries. This looks for no file itself."""
+    try:
+        lines = [line for entry in relative_to(Path(), given) for _, line in _logical_lines(entry)]
+    except Invalid:  # Only the path of an included file is unquoted.
+        return True
+    return any(_split_option(line)[0] in ("--requirement", "--constraint") for line in lines)
+
+
 def read(given: Sequence[str] | str) -> tuple[str, str]:
     """Return the requirements and the constraints of a `pip` field, each as the text of a file that includes none."""
     reader = _Reader()

@@ -6,6 +6,7 @@ since no encoding of all keys as text could keep both the order and the rows tha
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from statemachine.kernel import Record
 from statemachine.kernel.errors import Invalid, TooLarge
@@ -108,6 +109,16 @@ def as_stored(key: bytes) -> StoredKey:
         return key.decode()
     except UnicodeDecodeError:
         return key
+
+
+def as_document(key: str) -> dict[str, Any]:
+    """Return the fields that name a key in JSON. A key that is not UTF-8 is escaped, and is exact in `key_base64`."""
+    stored = as_stored(as_bytes(key))
+    return (
+        {"key": key}
+        if isinstance(stored, str)
+        else {"key": stored.decode(errors="backslashreplace"), "key_base64": stored}
+    )
 
 
 def first_text_from(key: bytes) -> str | None:

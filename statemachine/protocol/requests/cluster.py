@@ -278,6 +278,34 @@ class Files(msgspec.Struct):
     resume: tuple[int, int] | None
 
 
+class FileListing(msgspec.Struct):
+    """A page of a task's result files, each as its path and its size. `resume` is the `start` of the next page."""
+
+    files: list[tuple[bytes, int]]
+    refused: list[str]
+    resume: int | None
+
+
+class ListFiles(Request[FileListing], tag="ListFiles"):
+    """Returns the names of up to `limit` of an ended task's result files, from the file with the number `start`."""
+
+    required_role = "reader"
+    node: str
+    task: str
+    start: Annotated[int, msgspec.Meta(ge=0)]
+    limit: Annotated[int, msgspec.Meta(gt=0, le=1000)]
+
+
+class ReadFile(Request[FilePiece], tag="ReadFile"):
+    """Returns a piece of one of an ended task's result files. The results do not count as read by this."""
+
+    required_role = "reader"
+    node: str
+    task: str
+    path: bytes
+    offset: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
 class ReadFiles(Request[Files], tag="ReadFiles"):
     """Returns a page of an ended task's result files. `start` is a file's number and an offset in that file."""
 
@@ -331,7 +359,7 @@ class StopNode(Request[int], tag="StopNode"):
 
 
 ForLeader = store.Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode
-ForNodeFiles = ReadOutput | ReadFiles | ReadVolume | ForInputs | ReadUsage | ForExec
+ForNodeFiles = ReadOutput | ReadFiles | ListFiles | ReadFile | ReadVolume | ForInputs | ReadUsage | ForExec
 ForRunner = ForNodeFiles | DrainNode | StopNode
 FromRunner = (
     ClaimIdentity | Register | Renew | Deregister | NextNodeAssignment | FetchSecrets | FetchLogin | CertifyRegistry

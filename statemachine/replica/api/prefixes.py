@@ -25,6 +25,7 @@ from statemachine.kernel import View, dedup
 from statemachine.kernel.batch import Call
 from statemachine.kernel.commands import Procedure
 from statemachine.kernel.errors import Denied
+from statemachine.model import idempotency
 from statemachine.model.cluster import users
 from statemachine.model.kv import (
     barriers,
@@ -251,7 +252,7 @@ def _own_session(scope: Scope, call: Any) -> None:
 
 
 def _unchecked(_scope: Scope, _call: Any) -> None:
-    """Pass a call that names nothing, or only leases, whose owner the command checks."""
+    """Pass a call that names nothing, or only leases or idempotency keys, whose owner the command checks."""
 
 
 def _read_key(scope: Scope, call: Any) -> None:
@@ -273,6 +274,8 @@ def _own_leases(scope: Scope, _call: Any) -> dict[str, object]:
 _COMMANDS = _by_name(
     {
         dedup.open_client: lambda scope, call: {"nonce": scope.client_tag + call.nonce},
+        idempotency.claim: lambda scope, call: {"nonce": scope.client_tag + call.nonce},
+        idempotency.finish: _unchecked,
         kv.put: _put,
         kv.delete: _write_key,
         kv.transact: _transact,

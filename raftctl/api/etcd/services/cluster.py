@@ -3,8 +3,9 @@
 import asyncio
 
 from raftctl.api.etcd import errors
-from raftctl.api.etcd.backend import Backend, Session, numeric_id
+from raftctl.api.etcd.backend import Backend, numeric_id
 from raftctl.api.etcd.errors import Code, Failure, Status
+from raftctl.api.manager import Session
 from statemachine.kernel.errors import Conflict, Unavailable
 from statemachine.model.cluster import tokens
 from statemachine.protocol.etcd import Message, pb

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 
 from raftctl.api.etcd import errors
-from raftctl.api.etcd.backend import Backend, Session
+from raftctl.api.etcd.backend import Backend
 from raftctl.api.etcd.errors import Failure
 from raftctl.api.etcd.services import operations
+from raftctl.api.manager import Session
 from statemachine.kernel.commands import MAX_ANSWER
 from statemachine.kernel.errors import Error, FellBehind, Invalid, NotFound, Unavailable
 from statemachine.model.kv import keys, leases, ranges, store, transactions

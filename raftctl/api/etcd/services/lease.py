@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from raftctl.api.etcd import errors
-from raftctl.api.etcd.backend import Backend, Session
+from raftctl.api.etcd.backend import Backend
 from raftctl.api.etcd.errors import Failure
 from raftctl.api.etcd.services.kv import stamp_after_write
+from raftctl.api.manager import Session
 from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Error, NotFound
 from statemachine.model.kv import closing, leases, ranges

@@ -10,10 +10,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 from raftctl.api.etcd import errors
-from raftctl.api.etcd.backend import Backend, Session
+from raftctl.api.etcd.backend import Backend
 from raftctl.api.etcd.errors import Code, Failure, Status
 from raftctl.api.etcd.services import kv, operations
 from raftctl.api.etcd.services.subscriptions import events_after
+from raftctl.api.manager import Session
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Error, FellBehind, NotFound

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
-from raftctl.api.etcd.backend import Session
 from raftctl.api.etcd.services import operations
+from raftctl.api.manager import Session
 from statemachine.client.rpc.watches import Multiplexer, Subscription
 from statemachine.kernel.errors import TooLarge
 from statemachine.model.kv.keys import Range

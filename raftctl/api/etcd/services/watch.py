@@ -14,9 +14,10 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 from raftctl.api.etcd import errors
-from raftctl.api.etcd.backend import Backend, Session
+from raftctl.api.etcd.backend import Backend
 from raftctl.api.etcd.services import operations
 from raftctl.api.etcd.services.subscriptions import Event, Multiplexers
+from raftctl.api.manager import Session
 from statemachine.client.rpc.watches import Multiplexer, Subscription
 from statemachine.kernel.errors import Denied, Error, FellBehind, TooLarge
 from statemachine.model.kv import ranges

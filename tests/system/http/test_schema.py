@@ -1,0 +1,7 @@
+from tests.system.http.schema import check_against_document
+
+
+def test_generated_requests_cause_no_server_error_and_match_the_document(cluster, tmp_path):
+    node = cluster.add("--http", "http://127.0.0.1:0")
+
+    check_against_document(node, tmp_path, "--seed", "1", "--phases", "fuzzing", "--max-examples", "3")
