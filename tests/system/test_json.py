@@ -32,6 +32,7 @@ _ELSEWHERE = {
     "kv watch": "a stream of sm.Change",
     "lock": "its command's output",
     "task exec": "its command's output",
+    "ui": "serves until it is interrupted, and so is among the tests of HTTP",
     "image ls": "a list of sm.ImageInfo",
     "image prune": "a list of sm.PruneResult",
     "image rm": "needs a registry, and so is among the tests of containers",
