@@ -213,7 +213,8 @@ class ExecSessions:
 
     async def answer(self, request: requests.ForExec) -> object:
         if isinstance(request, requests.StartExec):
-            return await self._start(request)
+            await self._start(request)
+            return None
         if (session := self._sessions.get(request.session)) is None or session.expiry is None:
             raise _ended()
         match request:

@@ -40,9 +40,9 @@ def node() -> None:
 def list_nodes(invocation: Invocation) -> None:
     """List the nodes, with their labels and their machines' use of CPU, memory and GPUs."""
     found = invocation.cluster.nodes.list(usage=True)
-    optional = {"GPU": gpu_use, "FREE": _free_devices, "LABELS": lambda node: _labels(node) or None}
+    optional = {"GPU": gpu_use, "FREE": _free_devices, "LABELS": _labels}
     shown = {header: describe for header, describe in optional.items() if any(map(describe, found))}
-    rows = [(*_row(node), *(describe(node) for describe in shown.values())) for node in found]
+    rows = [(*_row(node), *(describe(node) or None for describe in shown.values())) for node in found]
     invocation.show_table(found, (*_HEADERS, *shown), rows)
 
 

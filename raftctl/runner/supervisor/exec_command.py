@@ -88,7 +88,7 @@ def _monitor(launch: dict[str, Any], daemon: socket.socket, streams: list[int], 
             os.close(stream)
         daemon.sendall(json.dumps({"error": error}).encode() + b"\n")
         while processes.reap(note_exit) and command.exit_code is None:
-            if daemon not in select.select([daemon, exits], [], [])[0]:
+            if daemon.fileno() not in select.select([daemon.fileno(), exits], [], [])[0]:
                 os.read(exits, 4096)
             elif (number := daemon.recv(1)) and number[0] != signal.SIGKILL:
                 with contextlib.suppress(OSError):
@@ -100,4 +100,4 @@ def _monitor(launch: dict[str, Any], daemon: socket.socket, streams: list[int], 
             for child in processes.children(os.getpid()):
                 kill_tree(child)
             time.sleep(_KILL_PAUSE)
-    daemon.sendall(b"%d\n" % command.exit_code)
+    daemon.sendall(f"{command.exit_code}\n".encode())

@@ -16,6 +16,7 @@ from statemachine.kernel.errors import Conflict, Error, Invalid, TooLarge
 from statemachine.kernel.public import public
 from statemachine.model.jobs import views as job_views
 from statemachine.protocol.requests import exec_sessions as requests
+from statemachine.protocol.rpc import Request
 from statemachine.runtime.concurrency import race, running
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ class AsyncExec:
             self._signals += 1
             await self._caller.request(requests.SignalExec(*self._where, self._signals, cast(Any, name)))
 
-    async def _ask(self, request: requests.Request[T]) -> T:
+    async def _ask(self, request: Request[T]) -> T:
         """Send a request whose answer may take any time. Only a failed renewal shows that the node is gone."""
         waits: list[Coroutine[Any, Any, T]] = [self._raise_failure(), self._caller.request_without_timeout(request)]
         return await race(*waits)

@@ -9,6 +9,7 @@ from statemachine.kernel.errors import CommandFailed, Rejected
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs import commands as job_commands, reconciler, records as jobs, views as job_views
 from statemachine.model.jobs.tasks import TaskState
+from statemachine.model.services import commands
 from tests.statemachine.model.service_world import TIMEOUT, ServiceWorld, service
 
 NODES, PICK = st.sampled_from("abc"), st.integers(0, 7)
@@ -36,8 +37,20 @@ class AnyOrder(RuleBasedStateMachine):
 
     @rule(order=st.sampled_from([(job_commands.rollback,), (job_commands.stop,), (job_commands.rerun, None)]))
     def operate(self, order):
+        self._attempt(order[0], "web", *order[1:])
+
+    @rule(replicas=st.integers(0, 3))
+    def scale(self, replicas):
+        self._attempt(commands.scale, "web", replicas)
+
+    @rule(pick=PICK)
+    def restart(self, pick):
+        if tasks := self.world.running():
+            self._attempt(commands.restart_task, tasks[pick % len(tasks)].id)
+
+    def _attempt(self, command, *arguments):
         try:
-            self.world.do(order[0], "web", *order[1:])
+            self.world.do(command, *arguments)
         except Rejected as refusal:
             assert not isinstance(refusal, CommandFailed), refusal
 
