@@ -42,7 +42,7 @@ def test_an_export_applies_as_unchanged_and_only_an_admin_sees_a_webhook(manager
     )
 
     exported = manager.run("job", "export", "hook").stdout
-    assert [each["action"] for each in manager.json("plan", "-f", "-", input=exported)] == ["none"]
+    assert [each["action"] for each in manager.json("plan", "-f", "-", input=exported)["jobs"]] == ["none"]
     with manager.as_user("operator").connect() as operator:
         hidden = operator.jobs.export("hook")
     assert url in exported
