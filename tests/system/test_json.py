@@ -25,6 +25,7 @@ _MAPS = {
     "missing",
     "stranded_volumes",
 }
+_MAPS |= {"usage", "problems", "failures"}  # Whether these are empty depends on timing.
 _ELSEWHERE = {
     "completion": "a script",
     "job schema": "compared with docs/job.schema.json",

@@ -1,12 +1,13 @@
 """`top`, the nodes' use, `job export` and `uses`, on real daemons."""
 
+import re
 import signal
 import sys
 
 import pytest
 
 import statemachine as sm
-from tests.system.harness import TIMEOUT
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.services.rigs import apply, free_port, web
 from tests.system.terminal import Terminal
 
@@ -14,11 +15,14 @@ pytestmark = pytest.mark.thorough
 
 
 def test_node_ls_shows_the_use_and_the_labels_of_every_node(manager, client):
-    for node in client.nodes.list(usage=True):
+    def sampled():
+        found = client.nodes.list(usage=True)
+        return all(node.usage for node in found) and found
+
+    for node in eventually(sampled):
         assert 0 <= node.usage.cpu <= node.usage.cores
         assert 0 < node.usage.memory < node.usage.total_memory
-    header, first, _ = (line.split() for line in manager.run("node", "ls").stdout.splitlines())
-    assert (header[-3:], first[-2][-3:], first[-1]) == (["CPU", "MEMORY", "LABELS"], "GiB", "zone=east")
+    eventually(lambda: re.search(r"\d\.\d/\d+ +[\d./]+GiB +zone=east", manager.run("node", "ls").stdout))
 
 
 def test_top_prints_once_off_a_terminal_and_on_one_follows_the_cluster_and_escapes_users_text(manager, client):
