@@ -12,6 +12,8 @@ CHECKS = (
 )
 # A stream has no end, so none is asked for. Some reads are given a job and a task that exist.
 _CONFIG = """
+hooks = "{hooks}"
+
 [parameters]
 "query.follow" = false
 
@@ -34,7 +36,9 @@ def check_against_document(node, folder, *options):
         (task,) = api.ok("GET", f"/v1/jobs/{job}/tasks")
         api.ok("POST", f"/v1/nodes/{node.name}/cordon")
         url = f"{api.base_url}/v1/openapi.json"
-    (folder / "schemathesis.toml").write_text(_CONFIG.format(job=job, task=task["id"]))
+    (folder / "schemathesis.toml").write_text(
+        _CONFIG.format(hooks=Path(__file__).with_name("schema_hooks.py"), job=job, task=task["id"])
+    )
     command = [Path(sys.executable).with_name("schemathesis"), "run", url, "--header", f"Authorization: Bearer {token}"]
     command += ["--checks", CHECKS, "--generation-database", "none", "--suppress-health-check", "all", "--no-color"]
     command += ["--exclude-operation-id", "uncordon_node", "--no-shrink"]
