@@ -88,7 +88,7 @@ class LoginCookie:
     def subject_of(self, value: str) -> str | None:
         """Return what was sealed in a cookie, or None if the cookie is forged or has expired."""
         try:
-            return self._cipher.decrypt(value.encode() + b"==", self._lifetime).decode()
+            return self._cipher.decrypt(value.encode() + b"=" * (-len(value) % 4), self._lifetime).decode()
         except InvalidToken:
             return None
 
