@@ -74,7 +74,7 @@ def _examine(
     would never start.
     """
     iteration = view.get(jobs.iterations, (reader.job, reader.iteration))
-    bound = iteration and sources.source_of(iteration, source.job)
+    bound = sources.source_of(iteration, source.job) if iteration else None
     if bound is None or not bound.is_same_run(source):
         return None
     doubt = None
