@@ -1,14 +1,21 @@
-"""The dashboard's routes, which the HTTP app mounts at `/`."""
+"""All of the dashboard's routes, which the HTTP app mounts at its root."""
 
-from litestar import get
+from pathlib import Path
+
+from litestar import Router
+from litestar.exceptions import HTTPException
+from litestar.static_files import create_static_files_router
 from litestar.types import ControllerRouterHandler
 
-from statemachine import AsyncCluster, Status
+import statemachine as sm
+from raftctl.api.dashboard import actions, jobs, keys, nodes, overview, pages, tasks
 
-
-@get("/")
-async def overview(cluster: AsyncCluster) -> Status:
-    return await cluster.status()
-
-
-ROUTES: list[ControllerRouterHandler] = [overview]
+ROUTES: list[ControllerRouterHandler] = [
+    Router(
+        "/",
+        route_handlers=[route for module in (overview, jobs, tasks, nodes, keys, actions) for route in module.ROUTES],
+        exception_handlers={sm.Error: pages.error_page, HTTPException: pages.error_page},
+    ),
+    pages.changes,
+    create_static_files_router("/static", [Path(__file__).with_name("static")]),
+]

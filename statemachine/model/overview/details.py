@@ -7,9 +7,10 @@ import msgspec
 
 from statemachine.kernel import App, Steps, View
 from statemachine.kernel.steps import collect
-from statemachine.model import events
+from statemachine.model import devices, events
 from statemachine.model.jobs import dependencies, history, records as jobs, tasks, views as job_views
 from statemachine.model.jobs.views import JobInfo, TaskInfo
+from statemachine.model.resources import Resources
 
 app = App("raftctl.details")
 
@@ -32,6 +33,23 @@ class TaskContext(msgspec.Struct, frozen=True):
     is_service: bool
     sidecars: list[str]
     has_outputs: bool
+
+
+class Demands(msgspec.Struct, frozen=True):
+    """What a job asks of the scheduler. `needs`, `gpus` and `counted` are for each task."""
+
+    priority: int
+    needs: Resources
+    gpus: int
+    counted: devices.Counts
+    is_global: bool
+
+
+@app.query(name="demands", role="reader")
+def demands(view: View, reference: str) -> Demands:
+    """Return the demands of the iteration that `history.select` finds."""
+    spec = jobs.current_spec(view, history.select(view, reference))
+    return Demands(spec.priority, spec.needs, spec.gpus, spec.counted, spec.mode == "global")
 
 
 @app.long_query(name="pipeline", role="reader")

@@ -12,6 +12,7 @@ from tests.statemachine.model.worst_cases.base import (
 )
 
 given(slots.grid, "web", 0, None, None, state=large_service)
+given(details.demands, "web", state=large_service)
 given(details.pipeline, LAST_STAGE[0], state=pipeline)
 given(details.tasks_on, "a", state=full_node)
 given(details.latest_events, details.MAX_EVENTS, None, "node", "a", state=many_nodes)
