@@ -1,0 +1,53 @@
+"""Starts Debian's Chromium so that it contacts nothing by itself, and logs it in to a dashboard."""
+
+import contextlib
+import json
+import shutil
+
+from playwright.sync_api import expect, sync_playwright
+
+from tests.system.harness import TIMEOUT
+
+_FLAGS = (
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*, EXCLUDE localhost",
+)
+
+
+@contextlib.contextmanager
+def chromium():
+    program = shutil.which("chromium")
+    assert program, "chromium is not on PATH. `.ci/packages` installs it."
+    expect.set_options(timeout=TIMEOUT * 1000)
+    with sync_playwright() as playwright:
+        with contextlib.closing(playwright.chromium.launch(executable_path=program, args=_FLAGS)) as browser:
+            yield browser
+
+
+@contextlib.contextmanager
+def serving(node):
+    """Run `raftctl ui` with the access that `node` has, and give the URL that logs a browser in."""
+    with node.spawn("--format", "json", "ui", "--no-browser", stderr=None) as process:
+        try:
+            text = ""
+            while not text.rstrip().endswith("}"):
+                text += (line := process.stdout.readline())
+                assert line, "`raftctl ui` ended without printing its URL"
+            yield json.loads(text)["url"]
+        finally:
+            process.terminate()
+
+
+def log_in(browser, url, **options):
+    """Return a new browser context that has logged in with `url`. Its pages take paths as their URLs."""
+    context = browser.new_context(base_url="/".join(url.split("/")[:3]), **options)
+    context.set_default_timeout(TIMEOUT * 1000)
+    with contextlib.closing(context.new_page()) as page:
+        page.goto(url)
+    return context
