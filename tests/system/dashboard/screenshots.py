@@ -87,26 +87,26 @@ def _start_jobs(client, researcher):
     client.disks.create("scratch", node="gpu-1")
     client.jobs.apply(
         [
-            sm.Job("web", sleep, kind="service", replicas=3, resources={"cpu": 1, "memory": "1GiB"}),
-            sm.Job("database", sleep, kind="service", disks=["postgres"], resources={"cpu": 2, "memory": "4GiB"}),
-            sm.Job("mailer", "echo 'cannot connect to the mail server' >&2; exit 3", kind="service"),
-            sm.Job("report", "sleep 1", schedule="0 3 * * *"),
+            sm.Job(name="web", command=sleep, kind="service", replicas=3, resources={"cpu": 1, "memory": "1GiB"}),
+            sm.Job(name="database", command=sleep, kind="service", disks=["postgres"], resources={"cpu": 2, "memory": "4GiB"}),
+            sm.Job(name="mailer", command="echo 'cannot connect to the mail server' >&2; exit 3", kind="service"),
+            sm.Job(name="report", command="sleep 1", schedule="0 3 * * *"),
         ]
     )
-    sweep = {"lr": [0.001, 0.01, 0.1, 0.3], "seed": range(1, 13)}
+    sweep = {"lr": [0.001, 0.01, 0.1, 0.3], "seed": list(range(1, 13))}
     researcher.jobs.apply(
         [
-            sm.Job("prepare", ["true"]),
-            sm.Job("train", _TRAIN, matrix=sweep, after=["prepare"], outputs=["*.bin", "*.json"], priority=10),
-            sm.Job("baseline", sleep, after=["prepare"], completions=3, resources={"gpus": 1, "cpu": 2, "memory": "2GiB"}),
-            sm.Job("evaluate", ["true"], after=["prepare", "baseline"]),
-            sm.Job("big-model", sleep, resources={"gpus": 8}),
-            sm.Job("thumbnails", "test {} -lt 30 || sleep 3600", each=list(map(str, range(100_000))), concurrency=4),
+            sm.Job(name="prepare", command=["true"]),
+            sm.Job(name="train", command=_TRAIN, matrix=sweep, after=["prepare"], outputs=["*.bin", "*.json"], priority=10),
+            sm.Job(name="baseline", command=sleep, after=["prepare"], completions=3, resources={"gpus": 1, "cpu": 2, "memory": "2GiB"}),
+            sm.Job(name="evaluate", command=["true"], after=["prepare", "baseline"]),
+            sm.Job(name="big-model", command=sleep, resources={"gpus": 8}),
+            sm.Job(name="thumbnails", command="test $RAFTCTL_ITEM -lt 30 || sleep 3600", each=list(map(str, range(100_000))), concurrency=4),
         ]
     )
     for _ in range(3):
         client.jobs.rerun("report")
-        eventually(lambda: client.jobs.history("report")[0].started_at is None and client.jobs.inspect("report").ended_at)
+        client.jobs.wait("report", timeout=60)
     client.jobs.wait("train")
 
 

@@ -41,7 +41,7 @@ def test_a_failure_appears_by_itself_and_one_click_says_why(admin, client):
     expect(admin.get_by_role("heading", level=1)).to_have_text("Nothing needs attention")
     command = ["sh", "-c", 'echo "$0" >&2; test "$RAFTCTL_ITEM" = fine', MARKUP]
 
-    client.jobs.submit(sm.Job("broken", command, each=["fine", MARKUP]))
+    client.jobs.submit(sm.Job(name="broken", command=command, each=["fine", MARKUP]))
 
     admin.locator("#attention").get_by_text("Job broken has failed").click()
     expect(admin.locator("#why pre")).to_have_text(MARKUP)
@@ -58,7 +58,7 @@ def test_a_failure_appears_by_itself_and_one_click_says_why(admin, client):
 
 def test_output_streams_as_text_and_can_be_searched_and_files_are_downloads(admin, client, tmp_path):
     script = 'echo "$0"; until [ -e "$1" ]; do sleep 0.05; done; echo later; echo "$0" > "<b id=injected>.html"'
-    client.jobs.submit(sm.Job("talker", ["sh", "-c", script, MARKUP, str(tmp_path / "go")], outputs=["*.html"]))
+    client.jobs.submit(sm.Job(name="talker", command=["sh", "-c", script, MARKUP, str(tmp_path / "go")], outputs=["*.html"]))
     admin.goto(f"/tasks/{eventually(lambda: client.jobs.tasks('talker'))[0].id}")
     lines = admin.locator("#log pre div:visible")
     expect(lines).to_have_text([MARKUP])
@@ -81,7 +81,7 @@ def test_output_streams_as_text_and_can_be_searched_and_files_are_downloads(admi
 
 
 def test_an_update_keeps_focus_selection_scroll_typing_and_an_open_confirmation(admin, client):
-    client.jobs.submit(sm.Job("web", SLEEP, kind="service", replicas=1))
+    client.jobs.submit(sm.Job(name="web", command=SLEEP, kind="service", replicas=1))
     admin.set_viewport_size({"width": 1100, "height": 400})
     admin.goto("/jobs/web")
     admin.evaluate("getSelection().selectAllChildren(document.querySelector('h1')); scrollTo(0, 60)")
@@ -120,7 +120,7 @@ def test_a_job_file_is_planned_applied_and_rolled_back(admin, client):
     expect(admin.get_by_role("alert")).to_contain_text("comand")
     expect(admin.get_by_label("Job file")).to_have_value("name: api\ncomand: [sleep]")
 
-    client.jobs.apply(sm.Job("api", SLEEP, kind="service"))
+    client.jobs.apply(sm.Job(name="api", command=SLEEP, kind="service"))
     client.jobs.wait("api")
     plan("name: api\nkind: service\ncommand: [sleep, '601']")
     expect(admin.locator("#plan")).to_contain_text("stops or replaces 1 running task")
@@ -136,7 +136,7 @@ def test_a_job_file_is_planned_applied_and_rolled_back(admin, client):
 
 
 def test_a_node_is_drained_and_uncordoned(admin, client):
-    client.jobs.submit(sm.Job("pinned", SLEEP, constraints={"node": "n2"}))
+    client.jobs.submit(sm.Job(name="pinned", command=SLEEP, constraints={"node": "n2"}))
     admin.goto("/nodes/n2")
     expect(admin.locator("#tasks")).to_contain_text("pinned")
 
@@ -195,8 +195,8 @@ def test_a_reader_sees_every_page_on_a_phone_and_can_change_nothing(reader, clie
     client.kv.put("seen", "value")
     client.secrets.put("password", "the-secret-value")
     client.disks.create("store")
-    first = sm.Job("first", SLEEP, disks=["store"], secrets={"PASSWORD": "password"})
-    client.jobs.apply([first, sm.Job("second", ["true"], after=["first"], completions=100_000)])
+    first = sm.Job(name="first", command=SLEEP, disks=["store"], secrets={"PASSWORD": "password"})
+    client.jobs.apply([first, sm.Job(name="second", command=["true"], after=["first"], completions=100_000)])
     task = eventually(lambda: client.jobs.tasks("first"))[0].id
     reader.set_viewport_size({"width": 360, "height": 700})
     paths = "/ /jobs /jobs/first /jobs/first/definition /nodes /nodes/n1 /disks /keys /key?key=seen /locks /events"
@@ -258,7 +258,7 @@ def test_the_page_follows_a_leader_kill_says_when_the_cluster_is_lost_and_recove
     managers.start()
 
     with managers.leader().connect() as client:
-        client.jobs.submit(sm.Job("afterwards", ["false"]))
+        client.jobs.submit(sm.Job(name="afterwards", command=["false"]))
     for page in admin, reader:
         expect(page.locator("#attention")).to_contain_text("Job afterwards has failed")
         expect(page.get_by_role("alert")).to_be_hidden()
