@@ -8,15 +8,16 @@ from typing import Annotated, Literal
 import msgspec
 from litestar import get, post
 from litestar.enums import RequestEncodingType
-from litestar.params import Body
+from litestar.params import Body, FromPath, FromQuery
 from litestar.response import Redirect
 
 import statemachine as sm
 from raftctl.api.dashboard.formats import counted
-from raftctl.api.dashboard.pages import AnyRequest, Count, Html, Page, explain, url
+from raftctl.api.dashboard.pages import Count, Html, Page, exact_parameter, explain, url
 from raftctl.api.http import job_files
-from raftctl.api.http.access import Visitor
+from raftctl.api.http.access import Client, CurrentVisitor, Visitor
 from raftctl.api.http.errors import status_of
+from raftctl.api.http.parameters import AnyRequest
 from statemachine.model.overview import details, slots
 
 JobAction = Literal["stop", "rerun", "rerun-failed", "scale", "rollback"]
@@ -45,7 +46,7 @@ def _go_to(location: str) -> Redirect:
 
 @get("/jobs/{name:str}/{action:str}")
 async def confirm_job_action(
-    request: AnyRequest, visitor: Visitor, name: str, action: JobAction, replicas: Count = 0
+    request: AnyRequest, visitor: CurrentVisitor, name: FromPath[str], action: FromPath[JobAction], replicas: Count = 0
 ) -> Html:
     job = await visitor.cluster.jobs.inspect(name)
     live = await visitor.cluster.jobs.tasks(job.name, running=True)
@@ -96,12 +97,16 @@ def _rerunning(job: sm.JobInfo, later: str, *, only_failed: bool) -> Confirmatio
 def _scaling(job: sm.JobInfo, replicas: int, surplus: list[sm.TaskInfo]) -> Confirmation:
     question = f"Scale {job.name} from {job.slots:,} to {counted(replicas, 'replica')}?"
     if replicas >= job.slots:
-        return Confirmation(question, "Scale", [f"This starts {counted(replicas - job.slots, 'task')}.", _NOTHING_STOPS])
+        return Confirmation(
+            question, "Scale", [f"This starts {counted(replicas - job.slots, 'task')}.", _NOTHING_STOPS]
+        )
     return Confirmation(question, "Scale", [], job.slots - replicas, surplus, is_destructive=True)
 
 
 @post("/jobs/{name:str}/{action:str}")
-async def job_action(cluster: sm.AsyncCluster, name: str, action: JobAction, replicas: int | None = None) -> Redirect:
+async def job_action(
+    cluster: Client, name: FromPath[str], action: FromPath[JobAction], replicas: FromQuery[int | None] = None
+) -> Redirect:
     match action:
         case "stop":
             job = await cluster.jobs.stop(name)
@@ -117,7 +122,7 @@ async def job_action(cluster: sm.AsyncCluster, name: str, action: JobAction, rep
 
 
 @get("/tasks/{task:str}/restart")
-async def confirm_restart(request: AnyRequest, cluster: sm.AsyncCluster, task: str) -> Html:
+async def confirm_restart(request: AnyRequest, cluster: Client, task: FromPath[str]) -> Html:
     found = await cluster.jobs.inspect_task(task)
     question, effects = f"Restart slot {found.slot} of {found.job}?", ["A new task replaces it, as in an update."]
     asked = Confirmation(question, "Restart task", effects, 1, [found], is_destructive=True)
@@ -125,12 +130,14 @@ async def confirm_restart(request: AnyRequest, cluster: sm.AsyncCluster, task: s
 
 
 @post("/tasks/{task:str}/restart")
-async def restart(cluster: sm.AsyncCluster, task: str) -> Redirect:
+async def restart(cluster: Client, task: FromPath[str]) -> Redirect:
     return _go_to(url("jobs", (await cluster.jobs.restart_task(task)).job))
 
 
 @get("/nodes/{name:str}/{action:str}")
-async def confirm_node_action(request: AnyRequest, visitor: Visitor, name: str, action: NodeAction) -> Html:
+async def confirm_node_action(
+    request: AnyRequest, visitor: CurrentVisitor, name: FromPath[str], action: FromPath[NodeAction]
+) -> Html:
     node = await visitor.cluster.nodes.inspect(name)
     asked = Confirmation(f"{action.title()} {node.name}?", action.title(), ["No new task will be placed on it."])
     match action:
@@ -140,7 +147,9 @@ async def confirm_node_action(request: AnyRequest, visitor: Visitor, name: str, 
             asked.effects = ["Tasks may be placed on it again, and any drain of it ends.", _NOTHING_STOPS]
         case "drain" if node.tasks:
             asked.effects.append("A service's tasks are replaced on other nodes.")
-            asked.effects.append("A batch task may finish until the drain's deadline, and otherwise runs again elsewhere.")
+            asked.effects.append(
+                "A batch task may finish until the drain's deadline, and otherwise runs again elsewhere."
+            )
             asked.stops, asked.is_destructive = node.tasks, True
             asked.tasks = await visitor.caller.read(details.tasks_on, node.id)
         case "drain":
@@ -149,7 +158,7 @@ async def confirm_node_action(request: AnyRequest, visitor: Visitor, name: str, 
 
 
 @post("/nodes/{name:str}/{action:str}")
-async def node_action(cluster: sm.AsyncCluster, name: str, action: NodeAction) -> Redirect:
+async def node_action(cluster: Client, name: FromPath[str], action: FromPath[NodeAction]) -> Redirect:
     match action:
         case "cordon":
             node = await cluster.nodes.cordon(name)
@@ -161,13 +170,17 @@ async def node_action(cluster: sm.AsyncCluster, name: str, action: NodeAction) -
 
 
 @get("/key/delete")
-async def confirm_deletion(request: AnyRequest, key: str, revision: Count) -> Html:
+async def confirm_deletion(request: AnyRequest, revision: Count) -> Html:
+    key = exact_parameter(request, "key")
     effects = [f"The key is deleted only if it is still at revision {revision}."]
-    return Confirmation(f"Delete {key}?", "Delete key", effects, is_destructive=True).render(request, url("key", key=key))
+    return Confirmation(f"Delete {key}?", "Delete key", effects, is_destructive=True).render(
+        request, url("key", key=key)
+    )
 
 
 @post("/key/delete")
-async def delete_key(cluster: sm.AsyncCluster, key: str, revision: Count) -> Redirect:
+async def delete_key(request: AnyRequest, cluster: Client, revision: Count) -> Redirect:
+    key = exact_parameter(request, "key")
     await cluster.kv.delete(key, if_revision=revision)
     return _go_to(url("keys", prefix=key[: key.rfind("/") + 1]))
 
@@ -180,7 +193,7 @@ class JobFile(msgspec.Struct):
 
 
 @get("/apply")
-async def job_file_form(request: AnyRequest, cluster: sm.AsyncCluster, job: str = "") -> Html:
+async def job_file_form(request: AnyRequest, cluster: Client, job: FromQuery[str] = "") -> Html:
     export = await cluster.jobs.export(job, webhooks=False) if job else None
     text, warnings = (export.text, export.warnings) if export else ("", [])
     return Page(request).render("apply.html", text=text, warnings=warnings, changes=None, error=None)
@@ -189,7 +202,7 @@ async def job_file_form(request: AnyRequest, cluster: sm.AsyncCluster, job: str 
 @post("/apply")
 async def plan_or_apply(
     request: AnyRequest,
-    cluster: sm.AsyncCluster,
+    cluster: Client,
     data: Annotated[JobFile, Body(media_type=RequestEncodingType.URL_ENCODED)],
 ) -> Html:
     """Show a job file's plan, or apply it. After any error the form comes back with what the user typed."""

@@ -41,7 +41,9 @@ def graph(pipeline: Pipeline) -> Graph:
     tallest, corners = max(sizes.values()), dict[str, tuple[int, int]]()
     for column in sorted(sizes):
         names = [name for name in earlier if columns[name] == column]
-        names.sort(key=lambda name: (fmean([corners[each][1] for each in earlier[name] if each in corners] or [0]), name))
+        names.sort(
+            key=lambda name: (fmean([corners[each][1] for each in earlier[name] if each in corners] or [0]), name)
+        )
         for row, name in enumerate(names):
             top = (row + (tallest - len(names)) / 2) * (_HEIGHT + _ROW_GAP)
             corners[name] = _MARGIN + column * (_WIDTH + _COLUMN_GAP), _MARGIN + round(top)

@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from litestar import get
-from litestar.params import Parameter
+from litestar.params import FromPath, FromQuery, QueryParameter
 
 import statemachine as sm
 from raftctl.api.dashboard import drawings
-from raftctl.api.dashboard.pages import AnyRequest, Count, Html, Page, Paged
-from raftctl.api.http.access import Visitor
+from raftctl.api.dashboard.pages import Count, Html, Page, Paged
+from raftctl.api.http.access import Client, CurrentVisitor
+from raftctl.api.http.parameters import AnyRequest
 from statemachine.model.jobs import history, views as job_views
 from statemachine.model.overview import details, slots
 
@@ -29,7 +30,12 @@ _FILTERS: dict[Filter, Callable[[sm.JobInfo], bool]] = {
 
 @get("/jobs")
 async def job_list(
-    request: AnyRequest, cluster: sm.AsyncCluster, show: Filter = "all", q: str = "", user: str = "", page: Count = 1
+    request: AnyRequest,
+    cluster: Client,
+    show: FromQuery[Filter] = "all",
+    q: FromQuery[str] = "",
+    user: FromQuery[str] = "",
+    page: Count = 1,
 ) -> Html:
     view = await Page.following(request, "jobs", "nodes")
     every = await cluster.jobs.list(user=user or None, newest_first=True)
@@ -42,13 +48,13 @@ async def job_list(
 @get("/jobs/{name:str}")
 async def job_page(
     request: AnyRequest,
-    visitor: Visitor,
-    cluster: sm.AsyncCluster,
-    name: str,
+    visitor: CurrentVisitor,
+    cluster: Client,
+    name: FromPath[str],
     iteration: Count = 0,
     start: Count = 0,
     stop: Count = 0,
-    only: Annotated[slots.SlotState | None, Parameter(query="slots")] = None,
+    only: Annotated[slots.SlotState | None, QueryParameter(name="slots")] = None,
 ) -> Html:
     page, read = await Page.following(request, "jobs", "nodes", "events"), visitor.caller.read
     job = await cluster.jobs.inspect(name, iteration=iteration or None)
@@ -87,7 +93,7 @@ async def job_page(
 
 
 @get("/jobs/{name:str}/definition")
-async def definition(request: AnyRequest, cluster: sm.AsyncCluster, name: str) -> Html:
+async def definition(request: AnyRequest, cluster: Client, name: FromPath[str]) -> Html:
     page = await Page.following(request, "jobs")
     return page.render("definition.html", export=await cluster.jobs.export(name, webhooks=False))
 

@@ -10,13 +10,14 @@ from typing import Annotated
 import msgspec
 from litestar import get, post
 from litestar.enums import RequestEncodingType
-from litestar.params import Body
+from litestar.params import Body, FromQuery
 from litestar.response import Redirect
 
 import statemachine as sm
-from raftctl.api.dashboard.pages import AnyRequest, Html, Page, explain, url
-from raftctl.api.http.access import Visitor
+from raftctl.api.dashboard.pages import Html, Page, exact_parameter, explain, url
+from raftctl.api.http.access import Client, CurrentVisitor
 from raftctl.api.http.errors import status_of
+from raftctl.api.http.parameters import AnyRequest
 from statemachine.model.kv import lock_views
 
 _ROWS, _READ_AT_ONCE, _PREVIEW, _PREVIEWED_BYTES = 50, 5, 120, 2**20
@@ -80,7 +81,8 @@ def _folders(key: str) -> list[tuple[str, str]]:
 
 
 @get("/keys")
-async def key_list(request: AnyRequest, cluster: sm.AsyncCluster, prefix: str = "", after: str = "") -> Html:
+async def key_list(request: AnyRequest, cluster: Client) -> Html:
+    prefix, after = exact_parameter(request, "prefix"), exact_parameter(request, "after")
     page = await Page.following(request, "keys")
     rows = await _read_rows(cluster, prefix, after or None)
     await _read_values(cluster, shown := rows[:_ROWS])
@@ -88,7 +90,8 @@ async def key_list(request: AnyRequest, cluster: sm.AsyncCluster, prefix: str = 
 
 
 @get("/key")
-async def key_page(request: AnyRequest, cluster: sm.AsyncCluster, key: str) -> Html:
+async def key_page(request: AnyRequest, cluster: Client) -> Html:
+    key = exact_parameter(request, "key")
     page = await Page.following(request, "keys")
     entry = await _require(cluster, key)
     return page.render("key.html", entry=entry, text=_as_text(entry.value), folders=_folders(key))
@@ -110,11 +113,11 @@ class Edit(msgspec.Struct):
 
 
 @get("/key/edit")
-async def edit_key(request: AnyRequest, cluster: sm.AsyncCluster, key: str = "", prefix: str = "") -> Html:
+async def edit_key(request: AnyRequest, cluster: Client, prefix: FromQuery[str] = "") -> Html:
     form = Edit(prefix, is_new=True)
-    if key:
+    if key := exact_parameter(request, "key"):
         entry = await _require(cluster, key)
-        if (text := _as_text(entry.value)) is None or "\r" in text or "\r" in key or "\n" in key:
+        if (text := _as_text(entry.value)) is None or "\r" in text or not key.isprintable():
             raise sm.Invalid("a browser would change this key's bytes or line endings.\nUse `raftctl kv put`.")
         form = Edit(key, text, entry.revision)
     return Page(request).render("edit_key.html", form=form, error=None, rival=None)
@@ -123,7 +126,7 @@ async def edit_key(request: AnyRequest, cluster: sm.AsyncCluster, key: str = "",
 @post("/key/edit")
 async def save_key(
     request: AnyRequest,
-    cluster: sm.AsyncCluster,
+    cluster: Client,
     data: Annotated[Edit, Body(media_type=RequestEncodingType.URL_ENCODED)],
 ) -> Html:
     """Save a key unless another write came first. After any error the form comes back with what the user typed."""
@@ -141,14 +144,16 @@ async def save_key(
 
 
 @get("/locks")
-async def lock_list(request: AnyRequest, visitor: Visitor, prefix: str = "", after: str = "") -> Html:
+async def lock_list(
+    request: AnyRequest, visitor: CurrentVisitor, prefix: FromQuery[str] = "", after: FromQuery[str] = ""
+) -> Html:
     page = await Page.following(request, "locks")
     found, has_more = await visitor.caller.read(lock_views.page, prefix, after)
     return page.render("locks.html", locks=found[:_ROWS], has_more=has_more or len(found) > _ROWS, prefix=prefix)
 
 
 @get("/lock")
-async def lock_page(request: AnyRequest, cluster: sm.AsyncCluster, name: str) -> Html:
+async def lock_page(request: AnyRequest, cluster: Client, name: FromQuery[str]) -> Html:
     page = await Page.following(request, "locks")
     return page.render("lock.html", lock=await cluster.locks.inspect(name))
 

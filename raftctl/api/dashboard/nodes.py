@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Iterable
 
 from litestar import get
+from litestar.params import FromPath, FromQuery
 
 import statemachine as sm
-from raftctl.api.dashboard.pages import USAGE_REFRESH, AnyRequest, Count, Html, Page, Paged
-from raftctl.api.http.access import Visitor
+from raftctl.api.dashboard.pages import USAGE_REFRESH, Count, Html, Page, Paged
+from raftctl.api.http.access import Client, CurrentVisitor
+from raftctl.api.http.parameters import AnyRequest
 from statemachine.model.overview import details
 
 _EVENTS = 10
@@ -29,14 +31,14 @@ def _matches(node: sm.NodeInfo, text: str) -> bool:
 
 
 @get("/nodes")
-async def node_list(request: AnyRequest, cluster: sm.AsyncCluster, q: str = "", page: Count = 1) -> Html:
+async def node_list(request: AnyRequest, cluster: Client, q: FromQuery[str] = "", page: Count = 1) -> Html:
     view = await Page.following(request, "nodes", "events", refresh=USAGE_REFRESH)
     found = worst_first(node for node in await cluster.nodes.list(usage=True) if _matches(node, q))
     return view.render("nodes.html", nodes=Paged(found, page), q=q)
 
 
 @get("/nodes/{name:str}")
-async def node_page(request: AnyRequest, visitor: Visitor, cluster: sm.AsyncCluster, name: str) -> Html:
+async def node_page(request: AnyRequest, visitor: CurrentVisitor, cluster: Client, name: FromPath[str]) -> Html:
     page = await Page.following(request, "nodes", "jobs", "events", refresh=USAGE_REFRESH)
     node = await cluster.nodes.inspect(name)
     measured, tasks, events = await asyncio.gather(
@@ -49,7 +51,7 @@ async def node_page(request: AnyRequest, visitor: Visitor, cluster: sm.AsyncClus
 
 
 @get("/disks")
-async def disk_list(request: AnyRequest, cluster: sm.AsyncCluster, page: Count = 1) -> Html:
+async def disk_list(request: AnyRequest, cluster: Client, page: Count = 1) -> Html:
     view = await Page.following(request, "disks", "nodes")
     return view.render("disks.html", disks=Paged(await cluster.disks.list(), page))
 

@@ -5,12 +5,14 @@ from collections import Counter
 from typing import get_args
 
 from litestar import get
+from litestar.params import FromQuery
 from litestar.response import Redirect
 
 import statemachine as sm
 from raftctl.api.dashboard.nodes import worst_first
-from raftctl.api.dashboard.pages import ROWS, USAGE_REFRESH, AnyRequest, Count, Html, Page, error_page
-from raftctl.api.http.access import Visitor
+from raftctl.api.dashboard.pages import ROWS, USAGE_REFRESH, Count, Html, Page, error_page
+from raftctl.api.http.access import Client, CurrentVisitor
+from raftctl.api.http.parameters import AnyRequest
 from statemachine.client.api.problems import find_problems
 from statemachine.model import events
 from statemachine.model.overview import details
@@ -19,7 +21,7 @@ _NODES, _JOBS, _EVENTS, _PROBLEMS = 10, 8, 8, 200
 
 
 @get("/")
-async def overview(request: AnyRequest, visitor: Visitor, cluster: sm.AsyncCluster) -> Html:
+async def overview(request: AnyRequest, visitor: CurrentVisitor, cluster: Client) -> Html:
     if visitor.has_prefixes:
         return Redirect("/keys")
     try:
@@ -50,12 +52,18 @@ async def overview(request: AnyRequest, visitor: Visitor, cluster: sm.AsyncClust
 
 @get("/events")
 async def event_list(
-    request: AnyRequest, visitor: Visitor, kind: str = "", subject: str = "", before: Count = 0
+    request: AnyRequest,
+    visitor: CurrentVisitor,
+    kind: FromQuery[str] = "",
+    subject: FromQuery[str] = "",
+    before: Count = 0,
 ) -> Html:
     page = await Page.following(request, "events")
     found = await visitor.caller.read(details.latest_events, ROWS, before or None, kind or None, subject or None)
     kinds = get_args(events.Kind)
-    return page.render("events.html", events=found, has_more=len(found) == ROWS, kinds=kinds, kind=kind, subject=subject)
+    return page.render(
+        "events.html", events=found, has_more=len(found) == ROWS, kinds=kinds, kind=kind, subject=subject
+    )
 
 
 ROUTES = [overview, event_list]

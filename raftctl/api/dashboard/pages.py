@@ -10,27 +10,27 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Generic, Self, TypeVar
 from urllib.parse import quote, urlencode
 
 import jinja2
-from litestar import Request, Response, get
+from litestar import Response, get
 from litestar.exceptions import HTTPException, ValidationException
-from litestar.params import Parameter
+from litestar.params import FromQuery, QueryParameter
 
 import statemachine as sm
 from raftctl.api.dashboard import formats
-from raftctl.api.http.access import Visitor, visitor_of
+from raftctl.api.http.access import CurrentVisitor, visitor_of
 from raftctl.api.http.errors import status_of
+from raftctl.api.http.parameters import AnyRequest, query_of
 from statemachine.kernel.redaction import redact
 from statemachine.model.cluster.users import Role
 from statemachine.model.overview.topics import Topic
 from statemachine.protocol.requests.cluster import TOPIC_WAIT, AwaitTopics
 
 T = TypeVar("T")
-AnyRequest = Request[Any, Any, Any]
 Html = Response[bytes]
-Count = Annotated[int, Parameter(ge=0, lt=2**63)]
+Count = Annotated[int, QueryParameter(ge=0, lt=2**63)]
 
 ROWS = 100
 USAGE_REFRESH = 15
@@ -44,8 +44,13 @@ _ANSWER_TIMEOUT = 4.0
 def url(*parts: str, **query: object) -> str:
     """Return the path that has these parts, with those of the query's parameters that have a value."""
     given = {name: value for name, value in query.items() if value not in (None, "")}
-    path = "/" + "/".join(quote(part, safe="") for part in parts)
+    path = "/" + "/".join(quote(part, safe="", errors="surrogateescape") for part in parts)
     return f"{path}?{urlencode(given, errors='surrogateescape')}" if given else path
+
+
+def exact_parameter(request: AnyRequest, name: str) -> str:
+    """Return a query parameter that may be a key. Litestar's own value loses the bytes that are not UTF-8."""
+    return dict(query_of(request)).get(name, "")
 
 
 _TEMPLATES = jinja2.Environment(
@@ -86,8 +91,8 @@ class Page:
 
     def link(self, **changes: object) -> str:
         """Return this page's URL with some query parameters changed. The page number is dropped unless it is given."""
-        query = {**self.request.query_params, "page": None, **changes}
-        return self.request.url.path + url(**query).removeprefix("/")
+        query = {**dict(query_of(self.request)), "page": None, **changes}
+        return url(*self.request.url.path.split("/")[1:], **query)
 
 
 @dataclass
@@ -104,7 +109,7 @@ class Paged(Generic[T]):
 
 
 @get("/changes")
-async def changes(visitor: Visitor, topic: list[Topic], after: Count) -> dict[str, bool]:
+async def changes(visitor: CurrentVisitor, topic: FromQuery[list[Topic]], after: Count) -> dict[str, bool]:
     """Wait for a while until one of the topics has changed since the log index `after`, and say whether one has."""
     caller, deadline = visitor.caller.options(TOPIC_WAIT + _ANSWER_TIMEOUT), time.monotonic() + _LONGEST_WAIT
     while (index := await caller.request(AwaitTopics(frozenset(topic), after))) == after:

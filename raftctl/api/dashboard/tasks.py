@@ -7,13 +7,16 @@ from collections.abc import AsyncGenerator
 from typing import Annotated, NamedTuple
 
 from litestar import get
-from litestar.params import Parameter
+from litestar.params import FromPath, FromQuery, QueryParameter
 
 import statemachine as sm
-from raftctl.api.dashboard.pages import AnyRequest, Count, Html, Page, Paged, explain
-from raftctl.api.http.access import Visitor
+from raftctl.api.dashboard.pages import ROWS, USAGE_REFRESH, Count, Html, Page, explain
+from raftctl.api.http import results
+from raftctl.api.http.access import Client, CurrentVisitor
+from raftctl.api.http.parameters import AnyRequest
 from statemachine.client.api.logs import Stream
 from statemachine.model.overview import details
+from statemachine.protocol.requests.cluster import FileListing
 
 _NODE_TIMEOUT, _SEARCH_TIMEOUT = 3.0, 20.0
 _MAX_MATCHES, _CONTEXT = 500, 200
@@ -23,36 +26,36 @@ _LONGEST_LINE = 2**16
 @get("/tasks/{reference:str}")
 async def task_page(
     request: AnyRequest,
-    visitor: Visitor,
-    cluster: sm.AsyncCluster,
-    reference: str,
-    stream: Stream | None = None,
-    sidecar: str = "",
-    page: Count = 1,
+    visitor: CurrentVisitor,
+    cluster: Client,
+    reference: FromPath[str],
+    stream: FromQuery[Stream] = "stdout",
+    sidecar: FromQuery[str] = "",
+    files_from: Count = 0,
 ) -> Html:
-    view = await Page.following(request, "jobs", "nodes")
+    page = await Page.following(request, "jobs", "nodes")
     task, context = await asyncio.gather(
         cluster.jobs.inspect_task(reference), visitor.caller.read(details.task_context, reference)
     )
-    files, files_error = [], None
+    listing, files_error = FileListing([], [], None), None
     if context.has_outputs and task.state.is_final and task.node:
         try:
-            files = await _list_files(visitor, task)
+            async with asyncio.timeout(_NODE_TIMEOUT):
+                listing = await results.list_files(visitor.caller, task.id, files_from, ROWS)
         except sm.OutputMissing as error:
             files_error = explain(error)
-    return view.render(
+        except TimeoutError:
+            files_error, page.refresh = f"its node, {task.node}, does not answer", USAGE_REFRESH
+    return page.render(
         "task.html",
         task=task,
         context=context,
-        stream=stream or "stdout",
+        stream=stream,
         sidecar=sidecar,
-        files=Paged(files, page) if files else None,
+        files=[(path.decode(errors="surrogateescape"), size) for path, size in listing.files],
+        listing=listing,
         files_error=files_error,
     )
-
-
-async def _list_files(visitor: Visitor, task: sm.TaskInfo) -> list:
-    return []
 
 
 class Match(NamedTuple):
@@ -86,7 +89,9 @@ async def find_lines(pieces: AsyncGenerator[bytes, None], text: str) -> AsyncGen
                 before = block[max(0, found.start() - _CONTEXT) : found.start()].rpartition(b"\n")[2]
                 after = block[found.end() : found.end() + _CONTEXT].partition(b"\n")[0]
                 if number > reported:
-                    yield Match(reported := number, *(each.decode(errors="replace") for each in (before, found[0], after)))
+                    yield Match(
+                        reported := number, *(each.decode(errors="replace") for each in (before, found[0], after))
+                    )
                 position = end if (end := block.find(b"\n", found.end())) >= 0 else len(block)
             number += block.count(b"\n", position)
 
@@ -94,11 +99,11 @@ async def find_lines(pieces: AsyncGenerator[bytes, None], text: str) -> AsyncGen
 @get("/tasks/{reference:str}/search")
 async def search(
     request: AnyRequest,
-    cluster: sm.AsyncCluster,
-    reference: str,
-    q: Annotated[str, Parameter(min_length=1, max_length=1000, pattern=r"^[^\n]*\Z")],
-    stream: Stream = "stdout",
-    sidecar: str = "",
+    cluster: Client,
+    reference: FromPath[str],
+    q: Annotated[str, QueryParameter(min_length=1, max_length=1000, pattern=r"^[^\n]*\Z")],
+    stream: FromQuery[Stream] = "stdout",
+    sidecar: FromQuery[str] = "",
 ) -> Html:
     task, matches, notes = await cluster.jobs.inspect_task(reference), list[Match](), list[str]()
     pieces = cluster.jobs.output(task.id, stream, sidecar=sidecar or None, on_cut=notes.append)
@@ -111,7 +116,9 @@ async def search(
                 matches.append(match)
     except TimeoutError:
         notes.append(f"the search stopped after {_SEARCH_TIMEOUT:g} seconds, before the end of the output")
-    return Page(request).render("search.html", task=task, matches=matches, notes=notes, q=q, stream=stream, sidecar=sidecar)
+    return Page(request).render(
+        "search.html", task=task, matches=matches, notes=notes, q=q, stream=stream, sidecar=sidecar
+    )
 
 
 ROUTES = [task_page, search]

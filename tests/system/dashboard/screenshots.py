@@ -52,33 +52,44 @@ def scene(root):
         cluster.add_runner("--cpu", "8", "--memory", "8GiB", "--gpus", "4", "--resource", "licence=2", name="gpu-1")
         cluster.add_runner(name="gpu-2").kill()
         client = held.enter_context(cluster.nodes[0].connect())
+        eventually(lambda: client.status().down_nodes)
         _start_jobs(client, held.enter_context(cluster.nodes[0].as_user("admin", "research").connect()))
-        for key, value in {"motd": "Maintenance on Friday", "config/web/limit": "64", "config/logo": b"\x89PNG"}.items():
+        for key, value in {
+            "motd": "Maintenance on Friday",
+            "config/web/limit": "64",
+            "config/logo": b"\x89PNG",
+        }.items():
             client.kv.put(key, value)
         client.kv.put("config/flags", '{\n  "new_checkout": true,\n  "sample_rate": 0.25\n}')
         held.enter_context(client.lock("deploy/production"))
         held.enter_context(client.semaphore("vendor-api", 3))
         held.callback(cluster.nodes[1].spawn("lock", "deploy/production", "--", "true").kill)
         eventually(lambda: client.locks.inspect("deploy/production").waiters)
-        eventually(lambda: client.status().down_nodes and client.jobs.inspect("mailer").crash_loop, timeout=90)
+        eventually(lambda: client.jobs.inspect("mailer").crash_loop, timeout=90)
         tasks = {task.state: task.id for task in client.jobs.tasks("train")}
-        yield cluster.nodes[0], {
-            "overview": "/",
-            **{name: f"/{name}" for name in ("jobs", "nodes", "disks", "locks", "events")},
-            **{f"job-{name}": f"/jobs/{name}" for name in ("train", "web", "mailer", "thumbnails", "report", "big-model")},
-            "definition": "/jobs/web/definition",
-            "confirm": "/jobs/web/stop",
-            "task": f"/tasks/{tasks['succeeded']}",
-            "task-failed": f"/tasks/{tasks['failed']}",
-            "search": f"/tasks/{tasks['failed']}/search?q=loss",
-            "node": "/nodes/gpu-1",
-            "keys": "/keys?prefix=config/",
-            "key": "/key?key=config/flags",
-            "edit-key": "/key/edit?key=config/flags",
-            "lock": "/lock?name=deploy/production",
-            "missing": "/jobs/trian",
-            "apply": "/apply",
-        }
+        yield (
+            cluster.nodes[0],
+            {
+                "overview": "/",
+                **{name: f"/{name}" for name in ("jobs", "nodes", "disks", "locks", "events")},
+                **{
+                    f"job-{name}": f"/jobs/{name}"
+                    for name in ("train", "web", "mailer", "thumbnails", "report", "big-model")
+                },
+                "definition": "/jobs/web/definition",
+                "confirm": "/jobs/web/stop",
+                "task": f"/tasks/{tasks['succeeded']}",
+                "task-failed": f"/tasks/{tasks['failed']}",
+                "search": f"/tasks/{tasks['failed']}/search?q=loss",
+                "node": "/nodes/gpu-1",
+                "keys": "/keys?prefix=config/",
+                "key": "/key?key=config/flags",
+                "edit-key": "/key/edit?key=config/flags",
+                "lock": "/lock?name=deploy/production",
+                "missing": "/jobs/trian",
+                "apply": "/apply",
+            },
+        )
 
 
 def _start_jobs(client, researcher):
@@ -88,7 +99,13 @@ def _start_jobs(client, researcher):
     client.jobs.apply(
         [
             sm.Job(name="web", command=sleep, kind="service", replicas=3, resources={"cpu": 1, "memory": "1GiB"}),
-            sm.Job(name="database", command=sleep, kind="service", disks=["postgres"], resources={"cpu": 2, "memory": "4GiB"}),
+            sm.Job(
+                name="database",
+                command=sleep,
+                kind="service",
+                disks=["postgres"],
+                resources={"cpu": 2, "memory": "4GiB"},
+            ),
             sm.Job(name="mailer", command="echo 'cannot connect to the mail server' >&2; exit 3", kind="service"),
             sm.Job(name="report", command="sleep 1", schedule="0 3 * * *"),
         ]
@@ -97,11 +114,24 @@ def _start_jobs(client, researcher):
     researcher.jobs.apply(
         [
             sm.Job(name="prepare", command=["true"]),
-            sm.Job(name="train", command=_TRAIN, matrix=sweep, after=["prepare"], outputs=["*.bin", "*.json"], priority=10),
-            sm.Job(name="baseline", command=sleep, after=["prepare"], completions=3, resources={"gpus": 1, "cpu": 2, "memory": "2GiB"}),
+            sm.Job(
+                name="train", command=_TRAIN, matrix=sweep, after=["prepare"], outputs=["*.bin", "*.json"], priority=10
+            ),
+            sm.Job(
+                name="baseline",
+                command=sleep,
+                after=["prepare"],
+                completions=3,
+                resources={"gpus": 1, "cpu": 2, "memory": "2GiB"},
+            ),
             sm.Job(name="evaluate", command=["true"], after=["prepare", "baseline"]),
             sm.Job(name="big-model", command=sleep, resources={"gpus": 8}),
-            sm.Job(name="thumbnails", command="test $RAFTCTL_ITEM -lt 30 || sleep 3600", each=list(map(str, range(100_000))), concurrency=4),
+            sm.Job(
+                name="thumbnails",
+                command="test $RAFTCTL_ITEM -lt 30 || sleep 3600",
+                each=list(map(str, range(100_000))),
+                concurrency=4,
+            ),
         ]
     )
     for _ in range(3):

@@ -58,7 +58,9 @@ def test_a_failure_appears_by_itself_and_one_click_says_why(admin, client):
 
 def test_output_streams_as_text_and_can_be_searched_and_files_are_downloads(admin, client, tmp_path):
     script = 'echo "$0"; until [ -e "$1" ]; do sleep 0.05; done; echo later; echo "$0" > "<b id=injected>.html"'
-    client.jobs.submit(sm.Job(name="talker", command=["sh", "-c", script, MARKUP, str(tmp_path / "go")], outputs=["*.html"]))
+    client.jobs.submit(
+        sm.Job(name="talker", command=["sh", "-c", script, MARKUP, str(tmp_path / "go")], outputs=["*.html"])
+    )
     admin.goto(f"/tasks/{eventually(lambda: client.jobs.tasks('talker'))[0].id}")
     lines = admin.locator("#log pre div:visible")
     expect(lines).to_have_text([MARKUP])

@@ -73,7 +73,7 @@ export function followLog(box, filter) {
     for await (const { event, data, id } of eventsOf(response)) {
       lastId = id ?? lastId;
       if (event === "output") append(JSON.parse(data).text);
-      if (event === "cut") append(`\n[${JSON.parse(data).message}]\n`);
+      if (event === "cut") append(`\n[${JSON.parse(data).text}]\n`);
       if (event === "error") throw new Refusal(0, JSON.parse(data).error.message);
       if (event === "end") {
         report(view.childElementCount ? "The output has ended." : "The task wrote nothing here.");
