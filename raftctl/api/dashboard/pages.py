@@ -22,7 +22,7 @@ import statemachine as sm
 from raftctl.api.dashboard import formats
 from raftctl.api.http.access import CurrentVisitor, visitor_of
 from raftctl.api.http.errors import status_of
-from raftctl.api.http.parameters import AnyRequest, query_of
+from raftctl.api.http.parameters import MAX_NUMBER, AnyRequest, query_of
 from statemachine.kernel.redaction import redact
 from statemachine.model.cluster.users import Role
 from statemachine.model.overview.topics import Topic
@@ -30,7 +30,7 @@ from statemachine.protocol.requests.cluster import TOPIC_WAIT, AwaitTopics
 
 T = TypeVar("T")
 Html = Response[bytes]
-Count = Annotated[int, QueryParameter(ge=0, lt=2**63)]
+Count = Annotated[int, QueryParameter(ge=0, le=MAX_NUMBER)]
 
 ROWS = 100
 USAGE_REFRESH = 15

@@ -26,7 +26,8 @@ def chromium():
     assert program, "chromium is not on PATH. `.ci/packages` installs it."
     expect.set_options(timeout=TIMEOUT * 1000)
     with sync_playwright() as playwright:
-        with contextlib.closing(playwright.chromium.launch(executable_path=program, args=_FLAGS)) as browser:
+        browser = playwright.chromium.launch(executable_path=program, args=_FLAGS)
+        with contextlib.closing(browser):
             yield browser
 
 

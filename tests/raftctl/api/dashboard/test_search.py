@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from itertools import pairwise
 
 from raftctl.api.dashboard.tasks import find_lines
 
@@ -23,7 +24,7 @@ def test_the_matching_lines_are_found_with_their_numbers():
         output = "".join(rng.choices("aAb.\n", k=60))
         cuts = [0, *sorted(rng.sample(range(60), 6)), 60]
 
-        found = search([output[start:end].encode() for start, end in zip(cuts, cuts[1:], strict=False)], "a.")
+        found = search([output[start:end].encode() for start, end in pairwise(cuts)], "a.")
 
         expected = [(number, line) for number, line in enumerate(output.split("\n"), 1) if "a." in line.lower()]
         assert [(match.line, match.before + match.text + match.after) for match in found] == expected
