@@ -74,7 +74,7 @@ export function followLog(box, filter) {
       lastId = id ?? lastId;
       if (event === "output") append(JSON.parse(data).text);
       if (event === "cut") append(`\n[${JSON.parse(data).text}]\n`);
-      if (event === "error") throw new Refusal(0, JSON.parse(data).error.message);
+      if (event === "error") throw new Refusal(0, JSON.parse(data).error);
       if (event === "end") {
         report(view.childElementCount ? "The output has ended." : "The task wrote nothing here.");
         return true;

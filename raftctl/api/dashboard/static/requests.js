@@ -39,7 +39,7 @@ export class Refusal extends Error {
   static async of(response) {
     const text = await response.text();
     const isJson = response.headers.get("Content-Type")?.includes("json");
-    const message = isJson ? JSON.parse(text).error?.message : parse(text).getElementById("message")?.textContent;
+    const message = isJson ? JSON.parse(text).error : parse(text).getElementById("message")?.textContent;
     return new Refusal(response.status, message ?? response.statusText);
   }
 }
