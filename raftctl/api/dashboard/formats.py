@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import statemachine as sm
+from statemachine.model.events import EventRecord
 from statemachine.model.jobs.why import format_size
 
 _TONES = {
@@ -38,6 +39,11 @@ def job_state(job: sm.JobInfo) -> str:
 
 def task_state(task: sm.TaskInfo) -> str:
     return task.state if task.healthy is None else "healthy" if task.healthy else "unhealthy"
+
+
+def notable(events: list[EventRecord]) -> list[EventRecord]:
+    """Leave out placements, which would crowd out everything else, unless there is nothing else."""
+    return [event for event in events if event.kind != "placement"] or events
 
 
 def counted(number: int, noun: str) -> str:

@@ -10,7 +10,7 @@ from litestar import get
 from litestar.params import FromPath, FromQuery, QueryParameter
 
 import statemachine as sm
-from raftctl.api.dashboard import drawings
+from raftctl.api.dashboard import drawings, formats
 from raftctl.api.dashboard.pages import Count, Html, Page, Paged
 from raftctl.api.http.access import Client, CurrentVisitor
 from raftctl.api.http.parameters import AnyRequest
@@ -65,7 +65,7 @@ async def job_page(
         read(slots.grid, reference, start, stop or None, only),
         read(details.pipeline, job.name),
         read(job_views.history_page, job.name, None),
-        read(details.latest_events, _EVENTS, None, None, job.name),
+        read(details.latest_events, details.MAX_EVENTS, None, None, job.name),
     )
     counts = Counter[str]()
     for cell in grid.cells:
@@ -88,7 +88,7 @@ async def job_page(
         timeline=drawings.timeline(runs[:_RUNS], datetime.now(UTC)),
         has_more_runs=len(runs) > _RUNS,
         addresses=await cluster.jobs.addresses(job.name) if job.healthy else [],
-        events=events,
+        events=formats.notable(events)[:_EVENTS],
     )
 
 

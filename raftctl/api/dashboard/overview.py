@@ -9,6 +9,7 @@ from litestar.params import FromQuery
 from litestar.response import Redirect
 
 import statemachine as sm
+from raftctl.api.dashboard.formats import notable
 from raftctl.api.dashboard.nodes import worst_first
 from raftctl.api.dashboard.pages import ROWS, USAGE_REFRESH, Count, Html, Page, error_page
 from raftctl.api.http.access import Client, CurrentVisitor
@@ -32,7 +33,7 @@ async def overview(request: AnyRequest, visitor: CurrentVisitor, cluster: Client
         cluster.status(),
         cluster.nodes.list(usage=True),
         cluster.jobs.list(newest_first=True),
-        visitor.caller.read(details.latest_events, _EVENTS),
+        visitor.caller.read(details.latest_events, details.MAX_EVENTS),
     )
     problems = find_problems(status, nodes, jobs)
     active = [job for job in jobs if not job.state.is_final]
@@ -46,7 +47,7 @@ async def overview(request: AnyRequest, visitor: CurrentVisitor, cluster: Client
         job_counts=Counter(job.state.value for job in jobs),
         active=active[:_JOBS],
         active_count=len(active),
-        events=latest,
+        events=notable(latest)[:_EVENTS],
     )
 
 

@@ -123,7 +123,7 @@ def _start_jobs(client, researcher):
                 completions=3,
                 resources={"gpus": 1, "cpu": 2, "memory": "2GiB"},
             ),
-            sm.Job(name="evaluate", command=["true"], after=["prepare", "baseline"]),
+            sm.Job(name="evaluate", command=["true"], after=["baseline"]),
             sm.Job(name="big-model", command=sleep, resources={"gpus": 8}),
             sm.Job(
                 name="thumbnails",
