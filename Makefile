@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-thorough test-all test-clients test-vm lint soak soak-processes soak-etcd mutations formats upgrade bench compiled clean
+.PHONY: demo test test-thorough test-all test-clients test-vm lint soak soak-processes soak-etcd mutations formats upgrade bench screenshot compiled clean
 
 demo: .venv/.product
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/examples/demo.py
@@ -56,6 +56,10 @@ upgrade: .venv/.tools
 # ROWS="puts gets" picks rows, and QUICK=1 cuts down durations and sizes.
 bench: compiled .venv/.bench
 	$(BIN)/python -m tests.benchmarks $(if $(filter-out 0,$(QUICK)),--quick) $(ROWS)
+
+# This makes the README's picture. ALL=FOLDER also saves every page there, wide and narrow, and light and dark.
+screenshot: compiled
+	$(BIN)/python -m tests.system.dashboard.screenshots docs/dashboard.png $(if $(ALL),--all $(ALL))
 
 # Tests start hundreds of processes. Where Python may not write bytecode, each would compile the source anew.
 compiled: .venv/.tools

@@ -34,6 +34,7 @@ ROWS = (
     "keys",
     "cli",
     "idle",
+    "dashboards",
     "growth",
     "supervisors",
     "adoption",
