@@ -32,7 +32,12 @@ def main():
     parser.add_argument("output", type=Path, help="the PNG file for the overview")
     parser.add_argument("--all", type=Path, metavar="FOLDER")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as root, scene(root) as (node, paths), chromium() as browser, serving(node) as url:
+    with (
+        tempfile.TemporaryDirectory() as root,
+        scene(root) as (node, paths),
+        chromium() as browser,
+        serving(node) as url,
+    ):
         page = log_in(browser, url, viewport=_SIZES["wide"]).new_page()
         page.goto("/")
         picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")

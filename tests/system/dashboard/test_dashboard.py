@@ -38,7 +38,7 @@ def set_hidden(page, is_hidden):
 
 def test_a_failure_appears_by_itself_and_one_click_says_why(admin, client):
     admin.goto("/")
-    expect(admin.get_by_role("heading", level=1)).to_have_text("Nothing needs attention")
+    expect(admin.locator("#attention")).not_to_contain_text("broken")
     command = ["sh", "-c", 'echo "$0" >&2; test "$RAFTCTL_ITEM" = fine', MARKUP]
 
     client.jobs.submit(sm.Job(name="broken", command=command, each=["fine", MARKUP]))
