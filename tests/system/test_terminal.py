@@ -13,7 +13,10 @@ def test_a_narrow_terminal_splits_no_name_id_or_address(node):
                 client.jobs.stop(job.name)
                 client.jobs.wait(job.name, TIMEOUT)
 
-    assert shown(node, "node", "ls", columns=40).split() == node.run("node", "ls").stdout.split()
+    def words(listing):  # The measured use changes between the two.
+        return [word for word in listing.split() if "/" not in word and word != "-"]
+
+    assert words(shown(node, "node", "ls", columns=40)) == words(node.run("node", "ls").stdout)
 
 
 def test_a_long_last_column_is_wrapped_between_words_under_itself(node):

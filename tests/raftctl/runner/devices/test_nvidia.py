@@ -109,3 +109,9 @@ def test_a_bad_list_of_gpus_is_refused(text):
 def test_a_bad_amount_is_refused(text):
     with pytest.raises(ValueError, match=r"NAME=N|cannot name|must be from"):
         parse_amount(text)
+
+
+def test_the_use_of_a_gpu_is_unknown_where_nvidia_smi_gives_no_number():
+    found = nvidia.parse_usage("0, 50, 1, 2\n1, [N/A], 0, 2\n3, 9, 9, 9\nNo devices", [Gpu("0"), Gpu("1"), Gpu("2:0")])
+
+    assert [(gpu.utilization, gpu.memory) for gpu in found] == [(0.5, 2**20), (None, 0), (None, None)]
