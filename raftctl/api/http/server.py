@@ -15,6 +15,7 @@ from litestar.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from statemachine.kernel.errors import Error
 from transports import certificates, listening, tls
 from transports.link import Identity
 
@@ -80,6 +81,14 @@ class Connection(H11Protocol):
         self._idle_timer = self.loop.call_later(IDLE_TIMEOUT, self.close) if is_idle else None
 
 
+def _is_about_a_fault(record: logging.LogRecord) -> bool:
+    """Return false for uvicorn's reports of what clients do wrong, and of downloads that were cut on purpose."""
+    error = record.exc_info[1] if record.exc_info else None
+    while error and not isinstance(error, Error):
+        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+    return bool(record.exc_info) and error is None
+
+
 async def serve(listener: socket.socket, app: ASGIApp, context: Callable[[], ssl.SSLContext | None]) -> None:
     """Serve `app` until cancelled. `context` returns the TLS context for the next connection, or None for no TLS."""
     config = uvicorn.Config(
@@ -94,7 +103,7 @@ async def serve(listener: socket.socket, app: ASGIApp, context: Callable[[], ssl
         timeout_keep_alive=IDLE_TIMEOUT,
         h11_max_incomplete_event_size=_MAX_HEAD,
     )
-    logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)  # It reports what clients do wrong, at their will.
+    logging.getLogger("uvicorn.error").addFilter(_is_about_a_fault)
     admitted: set[Connection] = set()
 
     async def open_connection(accepted: socket.socket) -> Connection:

@@ -5,10 +5,13 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import httpx
 import pytest
 
 from tests.system.harness import eventually
 from tests.system.http.client import Api, new_token
+
+pytestmark = pytest.mark.thorough
 
 
 def test_a_key_is_its_raw_value_with_its_revision_as_the_etag(api, manager, name):
@@ -78,6 +81,16 @@ def test_a_job_has_paged_tasks_logs_results_and_files(api):
     with api.events(f"/v1/jobs/{job}/results", "1.1") as events:
         assert [event.data for event in events] == [*results[1:], {}]
     assert api.ok("DELETE", f"/v1/jobs/{job}") == {"name": job}
+
+
+def test_a_download_that_turns_out_to_be_incomplete_fails(api, manager):
+    job = api.run_job(command="echo a >a; ln -s a link", outputs=["*"])
+    later = api.run_job(each=["touch a", "ln -s a link"], concurrency=1, command="$RAFTCTL_ITEM", outputs=["*"])
+
+    assert api.refusal("GET", f"/v1/jobs/{job}/files") == (410, "output_missing")
+    with pytest.raises(httpx.RemoteProtocolError):
+        api.get(f"/v1/jobs/{later}/files")
+    assert "reports a fault" not in manager.log()
 
 
 @pytest.mark.parametrize("noun", ["tasks", "jobs"])

@@ -5,9 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
 import httpx
+import pytest
 
 from tests.system.harness import eventually
 from tests.system.http.client import Api, new_token
+
+pytestmark = pytest.mark.thorough
 
 
 def test_a_repeat_at_another_manager_gets_the_first_response(http_cluster, api, admin_token, name):

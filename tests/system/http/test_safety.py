@@ -18,6 +18,8 @@ from raftctl.api.http import guard
 from tests.system.harness import eventually
 from tests.system.http.client import Api, new_token
 
+pytestmark = pytest.mark.thorough
+
 
 def test_loopback_needs_a_token_and_a_revoked_one_stops_working(manager):
     user, token = new_token(manager, "reader")

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.system.http.schema import check_against_document
+
+pytestmark = pytest.mark.thorough
 
 
 def test_generated_requests_cause_no_server_error_and_match_the_document(cluster, tmp_path):
