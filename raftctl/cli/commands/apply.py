@@ -64,17 +64,36 @@ async def _apply(invocation: Invocation, files: list[str | io.BytesIO], wait: bo
             changes = await cluster.jobs.apply(files, force=force, on_progress=show)
         invocation.show(_document(changes), lambda: _list(changes))
         _warn(changes)
-        awaited = [change for change in changes if wait and not change.recurring]
-        return int(not all([await _succeeds(cluster, change) for change in awaited]))
+        return int(wait and not await _all_succeed(cluster, [change for change in changes if not change.recurring]))
 
 
-async def _succeeds(cluster: sm.AsyncCluster, change: sm.JobChange) -> bool:
-    """Wait for an applied job to end or become healthy, report on it, and return whether it succeeded."""
+async def _all_succeed(cluster: sm.AsyncCluster, changes: list[sm.JobChange]) -> bool:
+    """Wait for the applied jobs, and return whether all of them succeeded.
+
+    A batch job that has succeeded is started again if a lost input is recomputed with other contents. So the wait ends
+    only when none has begun another iteration meanwhile.
+    """
+    failed_earlier = [change for change in changes if change.expired not in (None, "succeeded")]
+    for change in failed_earlier:
+        printing.error(f"job {change.name} had {change.expired} when retention removed it.", "job_failed")
+    awaited = kept = [change for change in changes if not change.expired]
+    ended: dict[str, sm.JobInfo] = {}
+    while awaited:
+        ended |= {change.name: await _await_end(cluster, change) for change in awaited}
+        awaited = [change for change in kept if await _has_restarted(cluster, ended[change.name])]
+    return not failed_earlier and all(map(has_succeeded, ended.values()))
+
+
+async def _has_restarted(cluster: sm.AsyncCluster, job: sm.JobInfo) -> bool:
+    try:
+        return job.state == "succeeded" and (await cluster.jobs.inspect(job.name)).iteration != job.iteration
+    except sm.NotFound:
+        return False
+
+
+async def _await_end(cluster: sm.AsyncCluster, change: sm.JobChange) -> sm.JobInfo:
+    """Wait for an applied job to end or become healthy, and report on it."""
     name = change.name
-    if change.expired:
-        if change.expired != "succeeded":
-            printing.error(f"job {name} had {change.expired} when retention removed it.", "job_failed")
-        return change.expired == "succeeded"
     async with showing_progress(cluster, name):
         job = await cluster.jobs.wait(name)
     if job.rolled_back and job.iteration == change.iteration:  # The rollback was earlier, and restored this very spec.
@@ -83,7 +102,7 @@ async def _succeeds(cluster: sm.AsyncCluster, change: sm.JobChange) -> bool:
         printing.say(f"Service {name} is healthy." if job.rollout else f"Job {name} has succeeded.")
     else:
         await report_failure(cluster, job)
-    return has_succeeded(job)
+    return job
 
 
 def _document(changes: list[sm.JobChange]) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """Stages pass files to each other on real nodes, with no shared file system."""
 
 import hashlib
+import json
 import os
 import random
 import shutil
@@ -162,6 +163,24 @@ def test_slots_that_read_a_lost_result_run_again_only_if_its_files_change(
 
     assert (ended.state, ended.iteration) == ("succeeded", iteration)
     assert node.run("job", "logs", f"{name}-next").stdout.split() == [last, last]
+
+
+def test_apply_waits_again_for_a_job_that_had_succeeded_and_was_restarted(shared, node, client, name, gate, tmp_path):
+    (made,) = produce(client, name, f"mkdir out; for n in 0 1 2; do echo {name}-$n $RAFTCTL_ATTEMPT > out/$n; done")
+    picky = {"name": f"{name}-picky", "command": "grep ' 1$' inputs/*/0/out/2"}
+    picky["inputs"] = [{"job": name, "files": "out/2"}]
+    slow = {"name": f"{name}-slow", "command": gate.command(), "completions": 2, "concurrency": 1}
+    slow["inputs"] = [{"job": name, "files": "out/{slot}"}]
+    (tmp_path / "jobs.yaml").write_text(json.dumps([picky, slow]))
+
+    with node.spawn("apply", "-f", tmp_path / "jobs.yaml", "--wait") as applying:
+        assert any(f"{name}-picky has succeeded" in line for line in applying.stderr)
+        gate.await_runs()
+        shutil.rmtree(work_of(shared, made).parent)
+        gate.open()
+
+        assert f"error: job {name}-picky" in applying.stderr.read()
+        assert applying.wait(TIMEOUT) == 1
 
 
 def test_a_failed_recomputation_fails_the_consumer_and_hides_no_output(shared, node, client, name):
