@@ -429,15 +429,18 @@ class AsyncJobs(Api):
 class Jobs(Blocking[AsyncJobs]):
     """The blocking form of `AsyncJobs`."""
 
-    @contextlib.contextmanager
     def exec(
         self, task: str, command: Sequence[str] | str, *, terminal: tuple[int, int] | None = None, term: str = "xterm"
-    ) -> Iterator[Exec]:
+    ) -> contextlib.AbstractContextManager[Exec]:
         """Run a command in a running task during the block, with the task's user, directory, variables and limits.
 
         A string runs under /bin/sh -c. `terminal` gives it a terminal of that many rows and columns, of type `term`.
         """
-        with entered(self._runner, self._inner.exec(task, command, terminal=terminal, term=term)) as process:
+        return self._exec(self._inner.exec(task, command, terminal=terminal, term=term))
+
+    @contextlib.contextmanager
+    def _exec(self, session: contextlib.AbstractAsyncContextManager[AsyncExec]) -> Iterator[Exec]:
+        with entered(self._runner, session) as process:
             yield Exec(self._runner, process)
 
     # `python -m tests.surface.blocking` writes the rest of this class from `AsyncJobs`.
