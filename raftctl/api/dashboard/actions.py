@@ -190,6 +190,8 @@ class JobFile(msgspec.Struct):
 
     text: str = ""
     step: Literal["plan", "apply"] = "plan"
+    replaced: list[str] | str = ""
+    """The jobs of other users that the user has agreed to replace."""
 
 
 @get("/apply")
@@ -210,7 +212,7 @@ async def plan_or_apply(
     try:
         jobs = await job_files.parse(text.encode())
         if data.step == "apply":
-            applied = await cluster.jobs.apply(jobs)
+            applied = await cluster.jobs.apply(jobs, force=bool(data.replaced))
             return _go_to(url("jobs", applied[0].name) if len(applied) == 1 else url("jobs"))
         changes = await cluster.jobs.plan(jobs)
     except sm.Error as error:

@@ -127,7 +127,7 @@ def explain(error: sm.Error) -> str:
 def error_page(request: AnyRequest, error: Exception, checks: Sequence[sm.HealthCheck] = ()) -> Html:
     """Render an error. A page that was only read tries again if the cluster is unavailable or the thing is missing."""
     if isinstance(error, sm.Error):
-        code, message = status_of(error), explain(error)
+        code, message = int(status_of(error)), explain(error)
     else:
         assert isinstance(error, HTTPException)
         code, message = error.status_code, error.detail

@@ -127,6 +127,7 @@ def test_a_job_file_is_planned_applied_and_rolled_back(admin, client):
     plan("name: api\nkind: service\ncommand: [sleep, '601']")
     expect(admin.locator("#plan")).to_contain_text("stops or replaces 1 running task")
     assert client.jobs.inspect("api").iteration == 1
+    admin.get_by_label("Replace it although it belongs to node:").check()
     admin.get_by_role("button", name="Apply this plan").click()
     admin.get_by_role("link", name="Roll back").wait_for()
     assert "601" in client.jobs.export("api").text
