@@ -26,7 +26,7 @@ def test_a_long_last_column_is_wrapped_between_words_under_itself(node):
     fields = shown(node, "task", "inspect", task["id"], columns=60).partition("\n\n")[0].splitlines()
 
     assert max(map(len, fields)) <= 60
-    assert [line for line in fields if line.startswith(" " * len("exit code  ") + "word word")]
+    assert [line for line in fields if line.startswith(" " * len("peak memory  ") + "word word")]
     assert [line for line in fields if line.endswith(" ")] == []
 
 

@@ -30,4 +30,4 @@ def one_chunk(world):
 @case(exec_access.admit, large_service)
 def into_one_replica(world):
     task = world.running()[0]
-    return task.id, task.node, "user:ada", True
+    return task.id, task.node, "node:a", True
