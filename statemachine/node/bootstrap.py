@@ -31,8 +31,8 @@ from statemachine.protocol.encryption import Key
 from statemachine.raft.log import Log
 from statemachine.raft.replay import replay
 from statemachine.raft.storage import snapshots
+from statemachine.raft.storage.disk import DiskStorage
 from statemachine.raft.storage.interface import Storage
-from statemachine.raft.storage.sqlite import DiskStorage
 from statemachine.replica.api import backup
 from statemachine.replica.config import certify
 from statemachine.replica.consensus.fsm import Store
@@ -159,7 +159,6 @@ async def recover(
         # Leave the old cluster first. After a crash here, the node has no quorum, and `recover` can be run again.
         write_document(directory.node_file, _trusting(node, store))
         files.replace(directory.key, key)
-        storage.schedule_erasure()  # The replayed entries may have removed a secret.
         await seed(storage, _record(node).voter, store)
     return result
 

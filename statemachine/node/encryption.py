@@ -24,7 +24,7 @@ from statemachine.node.directory import DataDirectory, Document, read_document, 
 from statemachine.protocol.encryption import Key
 from statemachine.protocol.types import HealthCheck
 from statemachine.raft.storage import conversion
-from statemachine.raft.storage.sqlite import unlock
+from statemachine.raft.storage.disk import unlock
 from statemachine.runtime import files
 
 _DOCUMENT = "encryption.json"

@@ -24,7 +24,7 @@ from statemachine.node.endpoint import Endpoint
 from statemachine.protocol import handshake
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.requests.admission import Admission, JoinByCode, Subject
-from statemachine.raft.storage.sqlite import DiskStorage
+from statemachine.raft.storage.disk import DiskStorage
 from statemachine.runtime import files
 from statemachine.runtime.concurrency import running
 from statemachine.version import VERSION

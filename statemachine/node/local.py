@@ -22,7 +22,7 @@ from statemachine.protocol.encryption import Key
 from statemachine.protocol.requests.cluster import NodeAssignment
 from statemachine.protocol.routes import all_routes
 from statemachine.protocol.types import HealthCheck
-from statemachine.raft.storage.sqlite import DiskStorage
+from statemachine.raft.storage.disk import DiskStorage
 from statemachine.runtime import files
 from statemachine.runtime.concurrency import off_loop
 from statemachine.runtime.logs import logger

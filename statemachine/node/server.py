@@ -16,8 +16,8 @@ from statemachine.node.directory import read_document
 from statemachine.node.endpoint import local_socket
 from statemachine.node.local import NodeContext, disk_check
 from statemachine.protocol.requests.admission import Recertify
+from statemachine.raft.storage.disk import DiskStorage
 from statemachine.raft.storage.interface import Storage
-from statemachine.raft.storage.sqlite import DiskStorage
 from statemachine.replica.config import Host, MemberConfig, certify
 from statemachine.replica.leader import rotation as rotation_hook
 from statemachine.replica.member import Member

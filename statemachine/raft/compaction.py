@@ -3,7 +3,7 @@
 A snapshot is also how a removed secret leaves the disk. When the state machine reports such a removal, a snapshot is
 taken early, the former one is deleted, and the storage erases the entries that the new one covers. Each node does this
 for itself, and a crash at any step only delays it: until the new snapshot is in use, a replay reports the removal
-again, and from then on the storage remembers that it must erase.
+again, and from then on the storage finds the covered entries.
 """
 
 import asyncio
@@ -66,8 +66,8 @@ class Compactor:
     async def run(self) -> None:
         while True:
             await off_loop(self._storage.prune_snapshots, self._log.snapshot.index)
-            await self._erase_if_scheduled()
-            retry_after = _FULL_DISK_PAUSE if self._storage.is_erasure_scheduled else None
+            await self._erase_covered_entries()
+            retry_after = _FULL_DISK_PAUSE if self._storage.needs_erasure else None
             if not await self._due.until(self._has_work, retry_after):
                 continue
             try:
@@ -110,7 +110,6 @@ class Compactor:
         with contextlib.closing(self._machine.dump()) as pages:
             await snapshots.write(self._storage, snapshot, pages)
         if erases:
-            await off_loop(self._storage.schedule_erasure)
             pause = max(self._settings.erasure_interval, _ERASURE_SPACING * (self._clock() - began))
             self._next_erasure = self._clock() + pause
         wanted = min([snapshot.index - _TAIL, *self._followers()])
@@ -125,10 +124,10 @@ class Compactor:
         await self._writer.saved.until(lambda: log.snapshot.index >= index and log.snapshot_is_synced)
         log.rebase(log.snapshot, keep_from=index)
 
-    async def _erase_if_scheduled(self) -> None:
-        if self._storage.is_erasure_scheduled:
+    async def _erase_covered_entries(self) -> None:
+        if self._storage.needs_erasure:
             try:
-                await off_loop(self._storage.erase, self._log.snapshot.index)
+                await off_loop(self._storage.erase)
             except DiskFull as error:
                 logger.warning("erasing old entries waits for room on the disk", cause=str(error))
             else:
@@ -186,7 +185,6 @@ class Compactor:
             self._wake()
             await asyncio.sleep(self._settings.election_timeout)
             return
-        await off_loop(self._storage.schedule_erasure)  # The entries that this node skips may have removed a secret.
         if index > self._log.commit:  # Another leader may have sent the entries meanwhile.
             self._log.rebase(snapshot, keep_from=index)
             self._raft.adopt_snapshot()

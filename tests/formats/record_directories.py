@@ -12,8 +12,8 @@ from statemachine.model import builtin
 from statemachine.node.directory import read_document, write_document
 from statemachine.raft.log import Log
 from statemachine.raft.storage import snapshots
+from statemachine.raft.storage.disk import DiskStorage
 from statemachine.raft.storage.interface import payload_of
-from statemachine.raft.storage.sqlite import DiskStorage
 from statemachine.replica.consensus.fsm import Store
 from tests.formats.app import piggy
 from tests.formats.releases import BACKUP, CREDENTIALS, DIRECTORIES, HERE

@@ -19,3 +19,9 @@ def unpack(release, cluster):
     subprocess.run(["tar", "-xzf", release / DIRECTORIES, "--no-same-owner", "-C", cluster.root], check=True)
     cluster.env["PYTHONPATH"] = str(HERE / "app")
     return cluster.node("manager"), cluster.node("runner")
+
+
+def released_log(folder):
+    """The `raft/` of 0.1.0's killed manager, unpacked under `folder`."""
+    subprocess.run(["tar", "-xzf", RELEASES[0] / DIRECTORIES, "--no-same-owner", "-C", folder], check=True)
+    return next(folder.glob("manager*/raft"))

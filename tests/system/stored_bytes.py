@@ -28,7 +28,7 @@ def readable(data):
 def files_holding(root, *values):
     """The names of the files at or under `root` that hold any of `values`.
 
-    SQLite splits a row between pages, so the start or the end of a value is enough.
+    SQLite splits a row of `tasks.db` between pages, so the start or the end of a value is enough.
     """
     forms = [form for value in values for form in (value.encode(), base64.b64encode(value.encode()))]
     pieces = [piece for form in forms for piece in (form[:_PIECE], form[-_PIECE:])]

@@ -58,9 +58,6 @@ def test_the_release_exchanges_snapshots_with_encrypted_managers_and_refuses_the
             assert "damaged" not in refused.stderr
         use_release()
         upgraded.start("--decrypt")
-        upgraded.stop()
-        use_release("n2")
-        upgraded.start()
         assert upgraded.run("kv", "get", "key").stdout == value
 
         assert files_holding(first.data_dir, removed)

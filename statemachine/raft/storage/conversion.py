@@ -14,7 +14,7 @@ import shutil
 from pathlib import Path
 
 from statemachine.protocol.encryption import Key
-from statemachine.raft.storage.sqlite import DiskStorage
+from statemachine.raft.storage.disk import DiskStorage
 from statemachine.runtime import files
 
 _COPY_BYTES = 4 * 2**20

@@ -38,7 +38,7 @@ class Snapshot(msgspec.Struct, frozen=True):
 
 
 class HardState(msgspec.Struct, frozen=True):
-    """Raft's durable state apart from the entries. It is saved in the same transaction as they are."""
+    """Raft's durable state apart from the entries. It is saved atomically with them."""
 
     term: int = 0
     vote: str | None = None
@@ -51,13 +51,15 @@ class Storage(Protocol):
     """A disk for the Raft log and its snapshots.
 
     Every method raises `StorageError`, naming the file, for damage or a failed write. A write that fails for lack of
-    space raises `DiskFull`. It has changed nothing, and may be tried again.
+    space raises `DiskFull`. It has lost nothing, and may be tried again.
     """
 
     location: str
     """Where the data is stored, for use in messages."""
-    is_erasure_scheduled: bool
-    """Whether `erase` must be called. This survives a crash."""
+
+    @property
+    def needs_erasure(self) -> bool:
+        """Whether the disk still holds entries that the saved snapshot covers."""
 
     def load(self) -> tuple[HardState, list[Entry]]:
         """Return the hard state and the entries after its snapshot. Everything returned is durable."""
@@ -91,13 +93,10 @@ class Storage(Protocol):
     def prune_snapshots(self, keep: int) -> None:
         """Delete the draft, and every snapshot except the one at index `keep`."""
 
-    def schedule_erasure(self) -> None:
-        """Durably set `is_erasure_scheduled`."""
+    def erase(self) -> None:
+        """Remove every trace of the entries that the saved snapshot covers, and of truncated entries.
 
-    def erase(self, through: int) -> None:
-        """Remove every trace of the entries up to `through`, which a saved snapshot covers, and of truncated entries.
-
-        This blocks, and may be called on a thread while saves go on. It clears `is_erasure_scheduled`.
+        This blocks, and may be called on a thread while saves go on.
         """
 
     def damaged_snapshot(self, index: int, cause: str) -> Exception:

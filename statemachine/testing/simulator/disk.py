@@ -17,7 +17,7 @@ class SimulatedDisk:
         self.entries: dict[int, Entry] = {}
         self.digests: dict[int, str] = {}
         self.snapshots: dict[int, bytes] = {}
-        self.is_erasure_scheduled = False
+        self.needs_erasure = False
         self.blocks = MemoryBlocks()
         """The file store's blocks."""
 
@@ -32,6 +32,7 @@ class SimulatedDisk:
         self.digests.update(digests)
         self.entries.update((entry[1], entry) for entry in entries)
         if head.snapshot != self.head.snapshot or head.last_index < self.head.last_index:
+            self.needs_erasure |= any(index <= head.snapshot.index for index in self.entries)
             kept = range(head.snapshot.index + 1, head.last_index + 1)
             self.entries = {index: self.entries[index] for index in kept}
         self.head = head
@@ -51,8 +52,11 @@ class SimulatedStorage:
         self.before_sync: Callable[[], None] | None = None
         """A callback that runs during each save, just before the data becomes durable."""
         self.after_sync: Callable[[], None] | None = None
-        self.is_erasure_scheduled = disk.is_erasure_scheduled
         self._draft = b""
+
+    @property
+    def needs_erasure(self) -> bool:
+        return self.disk.needs_erasure
 
     def load(self) -> tuple[HardState, list[Entry]]:
         return self.disk.head, [entry for _, entry in sorted(self.disk.entries.items())]
@@ -107,16 +111,10 @@ class SimulatedStorage:
         if self.powered:
             self.disk.snapshots = {index: data for index, data in self.disk.snapshots.items() if index == keep}
 
-    def schedule_erasure(self) -> None:
-        if self.powered:
-            self.is_erasure_scheduled = self.disk.is_erasure_scheduled = True
-
-    def erase(self, through: int) -> None:
-        """This disk keeps no trace of old entries, so this only checks that a saved snapshot covers them."""
+    def erase(self) -> None:
         self._require_space()
         if self.powered:
-            assert through <= self.disk.head.snapshot.index, "entries were erased that no saved snapshot covers"
-            self.is_erasure_scheduled = self.disk.is_erasure_scheduled = False
+            self.disk.needs_erasure = False
 
     def damaged_snapshot(self, index: int, cause: str) -> Exception:
         return StorageError(f"snapshot {index} is damaged: {cause}")

@@ -8,19 +8,14 @@ LOG = "raft/log.py"
 SEAMS = "raft/pysyncobj_adapter.py"
 COMPACTION = "raft/compaction.py"
 MEMBERSHIP = "replica/consensus/membership.py"
+DISK, LOG_FILE = "raft/storage/disk.py", "raft/storage/log_file.py"
 
 MUTATIONS = [
     Mutation(
-        "test_a_row_that_was_moved_or_changed_is_refused_although_its_checksum_fits",
-        "raft/storage/sqlite.py",
-        "table.encode() + _ROW_KEY.pack(key, number)",
-        "table.encode()",
-    ),
-    Mutation(
         "test_an_erasure_leaves_no_trace_of_covered_or_truncated_entries_and_keeps_the_rest",
-        "raft/storage/sqlite.py",
-        '"VACUUM"',
-        '""',
+        LOG_FILE,
+        "if index > covered]",
+        "]",
     ),
     Mutation(
         "test_many_removals_share_a_few_snapshots_and_do_not_put_them_off",
@@ -29,31 +24,49 @@ MUTATIONS = [
         "self._clock()",
     ),
     Mutation(
-        "test_a_removed_secret_leaves_every_managers_files_even_if_one_was_off",
-        COMPACTION,
-        "await off_loop(self._storage.schedule_erasure)  # The entries",
-        "# The entries",
-    ),
-    Mutation(
         "test_the_old_key_cannot_be_used_to_get_the_new_one_during_a_rotation",
         "replica/consensus/peers.py",
         "is_listed or self._host.is_certificate_enough(link)",
         "True",
     ),
     Mutation(
-        "test_damage_that_sqlite_cannot_see_is_refused", "raft/storage/sqlite.py", " or row != _row(*row[:3])", ""
-    ),
-    Mutation(
-        "test_acknowledged_saves_that_are_torn_off_are_refused_at_every_start",
-        "raft/storage/sqlite.py",
-        "saves > self._saves",
+        "test_a_flipped_bit_anywhere_is_refused_and_the_file_is_left_as_it_is",
+        LOG_FILE,
+        "zlib.crc32(body, zlib.crc32(place)) != checksum",
         "False",
     ),
     Mutation(
-        "test_what_is_loaded_after_a_crash_no_longer_depends_on_a_write_ahead_log_that_may_be_unsynced",
-        "raft/storage/sqlite.py",
-        "PRAGMA wal_checkpoint",
-        "",
+        "test_damage_before_the_last_save_is_not_taken_for_the_logs_end_even_without_a_seal",
+        LOG_FILE,
+        "self._marker in os.pread(",
+        "None == os.pread(",
+    ),
+    Mutation(
+        "test_acknowledged_saves_that_are_torn_off_are_refused_at_every_start",
+        LOG_FILE,
+        "whole.number < least_saves",
+        "False",
+    ),
+    Mutation(
+        "test_a_last_save_that_may_be_only_in_the_page_cache_is_written_and_synced_before_it_is_loaded",
+        LOG_FILE,
+        "self._write(os.pread(",
+        "(os.pread(",
+    ),
+    Mutation(
+        "test_saves_that_are_made_during_an_erasure_are_kept",
+        DISK,
+        "        self._copy_from(copied, new)\n        new.path",
+        "        new.path",
+    ),
+    Mutation(
+        "test_no_save_succeeds_until_the_new_files_name_is_durable", DISK, "if not self._is_name_synced:", "if False:"
+    ),
+    Mutation(
+        "test_a_damaged_database_is_refused_and_not_migrated",
+        "raft/storage/migration.py",
+        "saves < least_saves",
+        "False",
     ),
     Mutation(
         "test_writes_that_trickle_in_do_not_put_off_a_cut_off_leaders_stepping_down",

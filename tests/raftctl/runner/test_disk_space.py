@@ -93,7 +93,7 @@ def test_the_advice_names_the_largest_directory_and_its_command(tmp_path):
 
 def test_the_advice_begins_with_other_files_if_they_take_most_of_the_space(tmp_path, monkeypatch):
     (tmp_path / "raft").mkdir()
-    (tmp_path / "raft/log.db").write_bytes(os.urandom(MIB))
+    (tmp_path / "raft/log").write_bytes(os.urandom(MIB))
     monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_frsize=MIB, f_blocks=200, f_bfree=0))
 
     advice = free_space.advice(tmp_path)

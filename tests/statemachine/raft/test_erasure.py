@@ -6,7 +6,7 @@ from tests.statemachine.raft.rig import values
 
 def has_erased(rig, name):
     disk = rig.disks[name]
-    return disk.head.snapshot.index >= rig[name].machine.erasure_index > 0 and not disk.is_erasure_scheduled
+    return disk.head.snapshot.index >= rig[name].machine.erasure_index > 0 and not disk.needs_erasure
 
 
 def test_only_a_removal_brings_a_snapshot_forward(new_rig):
@@ -36,11 +36,11 @@ def test_a_crash_between_the_snapshot_and_the_erasure_only_delays_it(new_rig):
     rig.commit("a", "remove")
     assert rig.run(2, lambda: rig.disks["b"].head.snapshot.index > 1)
     rig.crash("b")
-    assert rig.disks["b"].is_erasure_scheduled
+    assert rig.disks["b"].needs_erasure
 
     rig.start("b")
 
-    assert rig.run(1, lambda: not rig.disks["b"].is_erasure_scheduled)
+    assert rig.run(1, lambda: not rig.disks["b"].needs_erasure)
 
 
 def test_an_erasure_waits_for_room_on_the_disk(new_rig):

@@ -2,19 +2,16 @@
 
 import contextlib
 import itertools
-import multiprocessing
-import os
 import secrets
 import shutil
-import signal
-import sys
 
 import pytest
 
 from statemachine.node.directory import DataDirectory
 from statemachine.node.encryption import EncryptionOptions, NodeEncryption
-from statemachine.raft.storage.sqlite import DiskStorage
+from statemachine.raft.storage.disk import DiskStorage
 from tests.system.faults.disks import LoopDisk, SmallDisk
+from tests.system.faults.steps import is_killed_at
 from tests.system.stored_bytes import files_holding, new_key
 
 pytestmark = pytest.mark.thorough
@@ -24,19 +21,6 @@ def convert(path, options):
     encryption = NodeEncryption(DataDirectory(path), options)
     encryption.apply()
     return encryption.key
-
-
-def convert_and_die(path, options, step):
-    """Convert a log as a start does, and die just before that many syncs, renames and deletions."""
-    steps, fsync = itertools.count(), os.fsync
-
-    def count(event, _):
-        if event in ("fsync", "os.rename", "os.remove", "os.rmdir") and next(steps) == step:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(count)
-    os.fsync = lambda descriptor: count("fsync", None) or fsync(descriptor)
-    convert(path, options)
 
 
 def stored(path, key):
@@ -71,13 +55,11 @@ def test_a_crash_at_any_step_of_a_conversion_loses_nothing_and_a_plain_start_fin
         shutil.copytree(node.data_dir, path)
         if disk:
             disk.restore_power()  # Unmounting syncs the copy.
-        process = multiprocessing.get_context("fork").Process(target=convert_and_die, args=(path, options, step))
-        process.start()
-        process.join()
+        was_killed = is_killed_at(step, convert, path, options)
         if disk:
             disk.cut_power()
             disk.restore_power()
-        has_begun = any(path.glob("raft.*")) or process.exitcode == 0
+        has_begun = any(path.glob("raft.*")) or not was_killed
 
         key = convert(path, EncryptionOptions() if has_begun else options)
 
@@ -85,10 +67,9 @@ def test_a_crash_at_any_step_of_a_conversion_loses_nothing_and_a_plain_start_fin
         assert bool(files_holding(path, value)) == (change == "decrypt"), step
         assert stored(path, key) == expected, step
         assert list(path.glob("raft.*")) == []
-        if process.exitcode != -signal.SIGKILL:
+        if not was_killed:
             break
 
-    assert process.exitcode == 0
     assert step > 15
 
 

@@ -28,14 +28,14 @@ def victim(trio, value):
 
 def tear_the_logs_end(node, value):
     node.kill()
-    journal = node.data_dir / "raft/log.db-wal"
-    os.truncate(journal, journal.read_bytes().index(value))
-    return node.data_dir / "raft/log.db"
+    log = node.data_dir / "raft/log"
+    os.truncate(log, log.read_bytes().index(value))
+    return log
 
 
 def flip_a_byte_in_the_log(node, value):
     node.stop()
-    log = node.data_dir / "raft/log.db"
+    log = node.data_dir / "raft/log"
     log.write_bytes(log.read_bytes().replace(value, _flipped(value)))
     return log
 

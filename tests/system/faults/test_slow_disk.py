@@ -7,7 +7,7 @@ import time
 import pytest
 
 import statemachine as sm
-from statemachine.raft.storage.sqlite import DiskStorage
+from statemachine.raft.storage.disk import DiskStorage
 from tests.system.faults.checks import assert_agreement, assert_nothing_lost
 from tests.system.faults.clients import Writers
 from tests.system.faults.slow_disk import SlowDisk

@@ -110,7 +110,7 @@ def test_a_killed_supervisor_leaves_no_cgroup_and_no_process_that_hid_in_it(limi
 def test_another_user_has_its_own_directory_and_cannot_reach_the_nodes_socket_or_keys(node, jobs, tmp_path):
     (shipped := tmp_path / "shipped").write_text("shipped\n")
     [socket] = [path for path in node.data_dir.iterdir() if path.is_socket()]
-    private = f"{socket} {node.data_dir}/node.key {node.data_dir}/raft/log.db {node.data_dir}/tasks/$RAFTCTL_TASK"
+    private = f"{socket} {node.data_dir}/node.key {node.data_dir}/raft/log {node.data_dir}/tasks/$RAFTCTL_TASK"
     script = (
         "set -e; id -u; id -G; echo $USER; echo more >> shipped; cat shipped > /dev/stdout; "
         f"ls -d {node.data_dir}; for path in {private}; do stat $path 2>&1 | grep -c 'Permission denied'; done"

@@ -3,14 +3,14 @@
 import contextlib
 import os
 import shutil
-import sqlite3
+import zlib
 
 import pytest
 
 from statemachine.protocol.encryption import Key
-from statemachine.raft.storage import conversion, sqlite
+from statemachine.raft.storage import conversion, log_file
+from statemachine.raft.storage.disk import DiskStorage
 from statemachine.raft.storage.interface import HardState, Snapshot
-from statemachine.raft.storage.sqlite import DiskStorage
 from tests.errors import raises_code
 from tests.fuzzing import flipped
 
@@ -67,30 +67,43 @@ def test_a_missing_or_wrong_key_opens_no_file(tmp_path):
     assert contents(directory) == before
 
 
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "UPDATE entries SET body = (SELECT body FROM entries WHERE id = 3) WHERE id = 4",
-        "UPDATE entries SET term = 1 WHERE id = 3",
-        "UPDATE entries SET body = (SELECT body FROM other.entries WHERE id = 4) WHERE id = 4",
-        "UPDATE entries SET term = 0, body = (SELECT body FROM digests) WHERE id = 4",
-        "UPDATE entries SET body = CAST('a plain entry' AS BLOB) WHERE id = 5",
-        "DELETE FROM entries WHERE id = 5",
-        "UPDATE head SET saves = saves + 1",
-        "PRAGMA user_version = 1",
-    ],
-)
-def test_a_row_that_was_moved_or_changed_is_refused_although_its_checksum_fits(tmp_path, statement):
-    directory, other = write(tmp_path / "raft", KEY), write(tmp_path / "other", KEY)
-    with contextlib.closing(sqlite3.connect(directory / "log.db", isolation_level=None)) as database:
-        database.create_function("crc", 3, sqlite._checksum)
-        database.execute("ATTACH ? AS other", (str(other / "log.db"),))
-        database.execute(statement)
-        database.execute("UPDATE entries SET checksum = crc(id, term, body)")
-        database.execute("UPDATE head SET checksum = crc(id, saves, body)")
+def records(directory):
+    """A log's header, and the body of each of its records."""
+    log, bodies = (directory / "log").read_bytes(), []
+    offset = log_file._HEADER_BYTES
+    while length := log_file._RECORD.unpack_from(log, offset)[1]:
+        offset += log_file._RECORD.size + length
+        bodies.append(log[offset - length : offset])
+    return log[: log_file._HEADER_BYTES], bodies
 
-    with raises_code("storage_damaged", "log.db"):
-        read(directory, KEY)
+
+def forge(directory, header, bodies):
+    """Write a log whose checksums all fit, and delete its seal, as someone without the key could."""
+    log, marker = header, log_file._HEADER.unpack_from(header)[-1]
+    for body in bodies:
+        log += log_file._RECORD.pack(marker, len(body), zlib.crc32(marker + len(log).to_bytes(8) + body)) + body
+    (directory / "log").write_bytes(log)
+    (directory / "log.seal").unlink()
+
+
+@pytest.mark.parametrize("change", ["none", "repeat", "drop", "edit", "another log's", "plain record", "plain log"])
+def test_a_record_that_was_moved_or_changed_is_refused_although_its_checksum_fits(tmp_path, change):
+    header, (first, last) = records(directory := write(tmp_path / "raft", KEY))
+    other, plain = records(write(tmp_path / "other", KEY)), records(write(tmp_path / "plain", None))
+    forged = {
+        "none": (header, [first, last]),
+        "repeat": (header, [first, last, first]),
+        "drop": (header, [last]),
+        "edit": (header, [first, flipped(last, 40)]),
+        "another log's": other,
+        "plain record": (header, [first, plain[1][1]]),
+        "plain log": plain,
+    }
+
+    forge(directory, *forged[change])
+
+    with contextlib.nullcontext() if change == "none" else raises_code("storage_damaged", "raft/log "):
+        assert read(directory, KEY) == SAVED
 
 
 def test_a_damaged_or_missing_salt_is_not_blamed_on_the_key(tmp_path):
@@ -119,19 +132,18 @@ def test_an_erasure_leaves_no_trace_of_covered_or_truncated_entries_and_keeps_th
     with contextlib.closing(DiskStorage(directory, create=True)) as storage:
         covered = [(b"<covered>" * (5000 if index % 2 else 1), index, 1) for index in range(1, 301)]
         storage.save(HardState(1, None, 0, 302), [*covered, (b"<truncated>", 301, 1), (b"<truncated>" * 999, 302, 1)])
-        storage.schedule_erasure()
         storage.save(head, kept, [(300, "at the snapshot")])
     with contextlib.closing(DiskStorage(directory)) as storage:
-        assert storage.is_erasure_scheduled
+        assert storage.needs_erasure
         storage.load()
         storage.save(head, [(b"<truncated>", 301, 1)])
         storage.save(head, kept)
         assert len(found(directory, b"<covered>", b"<truncated>")) == 2
 
-        storage.erase(300)
+        storage.erase()
 
         assert found(directory, b"<covered>", b"<truncated>", b"<kept>") == [b"<kept>"]
-        assert min((directory / name).stat().st_blocks for name in ("log.db", "log.db-wal")) * 512 >= 2**20
+        assert (directory / "log").stat().st_blocks * 512 >= 2**20
     with contextlib.closing(DiskStorage(directory)) as storage:
-        assert not storage.is_erasure_scheduled
+        assert not storage.needs_erasure
         assert (storage.load(), storage.load_digests()) == ((head, kept), {300: "at the snapshot"})
