@@ -5,7 +5,6 @@ outdated, the gate releases none of the consumer's tasks. It restarts the outdat
 the tasks. Tasks are read here only if a result has changed, and `versions.py` says how that is known.
 """
 
-import math
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -81,7 +80,7 @@ def _examine(
     for slot, change in _slots_reading(view, reader, source.job, changes):
         # A reader that is bound to the iteration before a partial rerun has never been offered the new result.
         offered = change if bound.iteration >= source.iteration else results.find(view, bound, change.slot)
-        version = change.version if offered and offered.version == change.version else math.inf
+        version = change.version if offered and offered.version == change.version else float("inf")
         attempts = (task for _, task in view.find(tasks.by_slot, reader.job, reader.iteration, slot))
         live = next((task for task in attempts if not task.state.is_final), None)
         if (result := results.find(view, reader, slot)) and result.inputs_version < version:
