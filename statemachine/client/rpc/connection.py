@@ -16,10 +16,13 @@ from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.rpc import Request, T, ask, refuse_requests
 from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import race, stop
+from transports.address import Address
 from transports.channel import Channel
 from transports.link import Link
 
 Dial = Callable[[], Awaitable[Link]]
+DialLeader = Callable[[str, Address], Awaitable[Link]]
+"""A function that opens a link to the manager with an ID and an address, and completes the handshake."""
 Answer = Callable[[msgspec.Raw], Awaitable[object]]
 
 _CHECK_INTERVAL, _CHECK_TIMEOUT = 1.0, 1.5
@@ -76,6 +79,7 @@ class Connection:
 
     `open_link` returns a link whose handshake is done. With `roaming`, each new link may lead to another gateway, so
     the link to a gateway that is frozen or has no quorum is closed. `alongside` is started with each new channel.
+    With `dial_leader`, frequent writes bypass the gateway (see `leader_link.py`).
     """
 
     def __init__(
@@ -85,7 +89,9 @@ class Connection:
         answer: Answer = refuse_requests,
         roaming: bool = False,
         alongside: Callable[[Channel], Awaitable[None]] | None = None,
+        dial_leader: DialLeader | None = None,
     ) -> None:
+        self.dial_leader = dial_leader
         self._open, self._answer, self._roaming, self._alongside = open_link, answer, roaming, alongside
         self._channel: Channel | None = None
         self._dialling = asyncio.Lock()

@@ -55,6 +55,12 @@ class Gateways:
         """Return a link to one of the managers, with its handshake done."""
         return (await self._open_greeted())[0]
 
+    async def open_link_to(self, manager: str, address: Address) -> Link:
+        """Return a link to the manager with this ID, with its handshake done."""
+        link = await self._dial(address, manager)
+        self._adopt(link, await handshake.greet(link, self._hello()))
+        return link
+
     def _addresses(self) -> list[Address]:
         return list(dict.fromkeys([*self._known(), *self._learnt]))
 
@@ -65,6 +71,11 @@ class Gateways:
         addresses = self._addresses()
         first = self._turn = (self._turn + 1) % len(addresses)
         link, welcome = await self._greet_first(addresses, addresses[first:] + addresses[:first])
+        self._adopt(link, welcome)
+        return link, welcome
+
+    def _adopt(self, link: Link, welcome: handshake.Welcome) -> None:
+        """Take note of what a handshake says, or close the link and raise if its manager is left over."""
         try:
             check_incarnation(welcome, self._incarnation)
         except Unavailable:
@@ -73,7 +84,6 @@ class Gateways:
         self._incarnation = welcome.incarnation
         if self._learn:
             self._learnt = welcome.managers
-        return link, welcome
 
     async def _greet_first(self, addresses: list[Address], untried: list[Address]) -> tuple[Link, handshake.Welcome]:
         address, link = await dialling.first_to_answer(untried, self._dial)

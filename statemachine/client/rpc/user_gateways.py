@@ -57,7 +57,7 @@ class UserGateways(Gateways):
         """The addresses whose certificates have failed to verify since they were last asked about a rotation."""
 
     def connection(self) -> Connection:
-        return Connection(self.open_link, roaming=True, alongside=self._follow_rotations)
+        return Connection(self.open_link, roaming=True, alongside=self._follow_rotations, dial_leader=self.open_link_to)
 
     async def trust(self, fingerprint: str) -> Trust:
         """Make the file trust the document with this fingerprint, and return the document that it then holds."""

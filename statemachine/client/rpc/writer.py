@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from statemachine.client.rpc.connection import Connection, pauses
+from statemachine.client.rpc.leader_link import LeaderLink
 from statemachine.kernel import errors
 from statemachine.kernel.batch import Call, Outcome, Proposal, unwrap
 from statemachine.kernel.dedup import CLIENT_TTL, open_client
@@ -59,6 +60,7 @@ class Writer:
 
     def __init__(self, connection: Connection, nonce: Callable[[], str]) -> None:
         self._connection, self._nonce = connection, nonce
+        self._leader_link = LeaderLink(connection)
         self._queue: BatchQueue[_Pending] = BatchQueue(_BATCH_BYTES, _BATCH_CALLS)
         self._idle = [_Lane() for _ in range(MAX_LANES)]
         self._starting = False
@@ -175,7 +177,7 @@ class Writer:
         """Send a batch once, and return whether it was answered."""
         fresh = [pending for pending in waiting if pending.request_id is None]
         try:
-            channel = await self._connection.channel()
+            channel = await self._leader_link.channel()
             if any(pending.outcome.done() for pending in fresh):  # Its caller has been told that nothing changed.
                 return False
             for pending in fresh:

@@ -11,6 +11,7 @@ from statemachine.model.kv.ranges import KeyValue
 from statemachine.model.kv.store import Entry
 from statemachine.protocol.rpc import Request
 from statemachine.protocol.types import Change
+from transports.address import Address
 from transports.link import Identity
 
 MAX_READS = 512
@@ -53,6 +54,16 @@ class Barrier(Request[int], tag="Barrier"):
     """Waits until the gateway has applied every write that was acknowledged earlier, and returns that log index."""
 
     required_role = "reader"
+
+
+class AwaitOtherLeader(Request[tuple[str, Address] | None], tag="AwaitOtherLeader"):
+    """Waits until the manager that the gateway follows is not `known`, and returns that manager's ID and address.
+
+    None stands for a gateway that follows nobody, because it leads or knows of no leader.
+    """
+
+    required_role = "writer"
+    known: str | None
 
 
 class Rows(msgspec.Struct):

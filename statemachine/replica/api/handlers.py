@@ -147,6 +147,8 @@ class Handlers:
                 return None
             case store_requests.Barrier():
                 return await self.router.barrier()
+            case store_requests.AwaitOtherLeader():
+                return await self.router.await_other_leader(request.known)
             case ReadTrust():
                 return await self._read_trust(request)
             case r.GetStatus():

@@ -156,8 +156,8 @@ def confine(scope: Scope, request: r.AnyRequest) -> r.AnyRequest:
             return request  # A cursor belongs to its connection, and was checked when it was opened.
         case watches.OpenWatchStream() | watches.AdjustWatches() | watches.NextEvents():
             return request  # A stream carries only the watches that `AddWatch` has added.
-        case store_requests.Barrier() | ReadTrust():
-            return request  # A client needs these to wait for a leader, and to follow a rotation of the CA.
+        case store_requests.Barrier() | store_requests.AwaitOtherLeader() | ReadTrust():
+            return request  # A client needs these to find a leader, and to follow a rotation of the CA.
         case r.DescribeCaller():
             return request
         case DescribeManagers():

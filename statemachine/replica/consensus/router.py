@@ -6,6 +6,7 @@ from typing import Any
 
 from statemachine.kernel.batch import Call, Outcome, Proposal
 from statemachine.kernel.errors import Error, Unavailable
+from statemachine.model.cluster import nodes
 from statemachine.protocol.requests import cluster as requests, store as store_requests
 from statemachine.protocol.requests.cluster import Request, T
 from statemachine.raft.engine import Engine
@@ -13,6 +14,7 @@ from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.peers import Peers
 from statemachine.replica.consensus.proposer import CommandSender
 from statemachine.runtime.concurrency import race, settle
+from transports.address import Address
 
 
 class Router(CommandSender):
@@ -58,6 +60,17 @@ class Router(CommandSender):
         await engine.role_changed.until(
             lambda: engine.leading or engine.leader not in (None, engine.me), engine.settings.election_timeout / 2
         )
+
+    async def await_other_leader(self, known: str | None) -> tuple[str, Address] | None:
+        """Wait until the manager that this node follows is not `known`, and return its ID and address, if any."""
+        engine = self._engine
+
+        def followed() -> str | None:
+            return nodes.id_of(engine.leader) if engine.leader and engine.leader != engine.me else None
+
+        await engine.role_changed.until(lambda: followed() != known)
+        leader = self._store.view.get(nodes.nodes, followed() or "")
+        return (leader.id, leader.address) if leader and leader.address else None
 
     def why_no_leader(self) -> str:
         """Explain, for an error message, why this node knows of no leader."""

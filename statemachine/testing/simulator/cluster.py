@@ -96,15 +96,21 @@ class SimulatedCluster(Environment):
         """Return an RPC client that connects to `gateway`, or to a random manager each time if none is given."""
         port, random = NetworkPort(host, self.clients), Random(self.random.random())
 
-        async def dial() -> Link:
-            node = gateway or random.choice(self.managers())
-            return await self.network.dial(port, node.name, partial(self._listener, node.name, local=True))
+        async def open_link(name: str) -> Link:
+            return await dial_and_greet(
+                partial(self.network.dial, port, name, partial(self._listener, name, local=True))
+            )
 
-        return Caller(
-            lambda: Connection(partial(dial_and_greet, dial), roaming=gateway is None),
-            timeout,
-            lambda: random.randbytes(8).hex(),
-        )
+        def connect() -> Connection:
+            if gateway:
+                return Connection(partial(open_link, gateway.name))
+            return Connection(
+                lambda: open_link(random.choice(self.managers()).name),
+                roaming=True,
+                dial_leader=lambda leader, _: open_link(leader),
+            )
+
+        return Caller(connect, timeout, lambda: random.randbytes(8).hex())
 
     def client(self, gateway: SimulatedNode | None = None, *, timeout: float = 10) -> AsyncCluster:
         """Return a public client that connects to `gateway`, or to a random manager each time if none is given."""
