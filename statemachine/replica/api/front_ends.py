@@ -9,6 +9,7 @@ from statemachine.protocol.requests.front_ends import ManagerInfo, Managers, Man
 from statemachine.raft.engine import Engine
 from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.fsm import Store
+from statemachine.runtime.concurrency import race
 
 _FULL_SHARE = 32
 _ROLE = "front-end"
@@ -27,10 +28,7 @@ class FrontEndHandlers:
     async def answer(self, request: requests.FromFrontEnd) -> object:
         match request:
             case requests.NextManagerState(known):
-                await self.engine.role_changed.until(
-                    lambda: (self._leader, self.engine.term, self.config.id) != (known.leader, known.term, known.node),
-                    requests.STATE_INTERVAL,
-                )
+                await self._await_change(known)
                 return self._state()
             case requests.DescribeManagers():
                 state = self.store.state
@@ -41,6 +39,19 @@ class FrontEndHandlers:
         certificate = self.host.certify(view, request.public_key, self.config.id, _ROLE, request.hosts)
         current = trust.current(view)
         return certificate, "".join(current.authorities).encode() if current else self.config.current_authority(view)
+
+    async def _await_change(self, known: ManagerState) -> None:
+        """Wait until the leader or the trust document is not the known one, for up to `STATE_INTERVAL`."""
+
+        def has_other_leader() -> bool:
+            return (self._leader, self.engine.term, self.config.id) != (known.leader, known.term, known.node)
+
+        async def await_other_trust() -> bool:
+            while self._state().trust_serial == known.trust_serial:
+                await self.store.feed.next_change(trust.latest)
+            return True
+
+        await race(self.engine.role_changed.until(has_other_leader, requests.STATE_INTERVAL), await_other_trust())
 
     @property
     def _leader(self) -> str | None:
