@@ -1,8 +1,9 @@
 """Writes and reads the state as a series of small pages, so that the event loop can do other work in between."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import groupby
+from itertools import groupby, repeat
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -18,7 +19,7 @@ from statemachine.kernel.records import encode
 from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.kernel.row_history import RowWrite, TableHistory
 from statemachine.kernel.state import State
-from statemachine.kernel.tables import Table, decode_row, is_sensitive
+from statemachine.kernel.tables import Table, is_sensitive
 from statemachine.kernel.transaction import TableChange
 from statemachine.kernel.versions import stored
 from statemachine.kernel.views import FrozenView, View
@@ -99,7 +100,7 @@ class Dump:
         for table in self._tables:
             for name, rows in self._runs_of(table):
                 for page in in_pages(rows, len, _PAGE_ROWS, _PAGE_BYTES):
-                    hash_sum += sum(xxh3_128_intdigest(row, table._seed) for row in page)
+                    hash_sum += _hash_sum_of(table, page)
                     yield encode(_Page(name, list(map(msgspec.Raw, page))))
         if hash_sum != self._hash_sum:
             raise Halted(
@@ -158,6 +159,8 @@ class Loader:
         self._header: _Header | None = None
         self._hash_sum = 0
         """The sum of the hashes of the rows as they were stored."""
+        self._unsorted: Table[Any, Any] | None = None
+        """The table whose pages are being loaded, if its order and its indexes are yet to be built."""
         self._mismatched_table: str | None = None
         """The first table whose rows this node's code would encode differently."""
         self._has_checked_fit = False
@@ -176,6 +179,7 @@ class Loader:
 
     def finish(self) -> State:
         """Return the loaded state, after checking it against the digest in the header."""
+        self._sort()
         self._state.hash_sum = self._hash_sum
         if self._header is None or self._state.digest != self._header.digest:
             raise ValueError("its rows do not match its digest")
@@ -210,6 +214,8 @@ class Loader:
                 f"the snapshot holds the table {name}, which this node lacks. Use code that has it.",
                 code="unknown_table",
             )
+        if table is not self._unsorted:
+            self._sort()
         if not (self._has_checked_fit or name.startswith(BUILT_IN_PREFIX)):
             self._has_checked_fit = True
             stored.require_fit(View(self._state))
@@ -217,19 +223,28 @@ class Loader:
             rows = self._decode(table, int(marked or 1), page.rows)
         except (msgspec.ValidationError, TypeError, ArithmeticError, LookupError, AttributeError) as error:
             raise _schema_mismatch(name, error) from None
-        try:
+        self._hash_sum += (hash_sum := _hash_sum_of(table, page.rows))
+        if table._versions is None and not self._mismatched_table and encode(rows) == encode(page.rows):
+            self._state.load(table, rows, hash_sum, sum(map(len, page.rows)))
+            self._unsorted = table
+            return
+        self._sort()
+        with _indexing(table):
             for key, record in rows:
                 self._state.write(table, key, record)
-        except Exception as error:  # An index's function may raise anything.
-            raise _schema_mismatch(name, repr(error)) from None
-        self._hash_sum += sum(xxh3_128_intdigest(row, table._seed) for row in page.rows)
         if self._hash_sum != self._state.hash_sum:
             self._mismatched_table = self._mismatched_table or name
+
+    def _sort(self) -> None:
+        if table := self._unsorted:
+            self._unsorted = None
+            with _indexing(table):
+                self._state.sort(table)
 
     def _decode(self, table: Table[Any, Any], version: int, encoded: list[msgspec.Raw]) -> list[tuple[Any, Any]]:
         """Return some rows as this code has them. For those of an earlier version, also record how they are stored."""
         if table._versions is None or version >= table._versions.version:
-            return [decode_row(table, row) for row in encoded]
+            return list(map(table._decode_row, encoded))
         rows = []
         for row in encoded:
             key, record, earlier = table._versions.load(View(self._state), version, bytes(row))
@@ -268,6 +283,18 @@ def _journal_decoder(table: Table[Any, Any]) -> "msgspec.msgpack.Decoder[list[tu
     writes: Any = list
     write: Any = tuple
     return msgspec.msgpack.Decoder(writes[write[table._key, table._record | None, int, int]])
+
+
+def _hash_sum_of(table: Table[Any, Any], rows: Iterable[bytes | msgspec.Raw]) -> int:
+    return sum(map(xxh3_128_intdigest, rows, repeat(table._seed)))
+
+
+@contextlib.contextmanager
+def _indexing(table: Table[Any, Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # An index's function may raise anything.
+        raise _schema_mismatch(table.name, repr(error)) from None
 
 
 def _schema_mismatch(table: str, cause: object) -> Halted:

@@ -139,6 +139,23 @@ class State:
             records[key] = new
         return old
 
+    def load(self, table: Table[Any, Any], rows: list[tuple[Any, Any]], hash_sum: int, size: int) -> None:
+        """Add rows from a snapshot, with what they weigh. Call `sort` after a table's last, before any other use."""
+        self.records[table].update(rows)
+        self.hash_sum += hash_sum
+        self.size += size
+
+    def sort(self, table: Table[Any, Any]) -> None:
+        """Build the order of a loaded table's keys, and its indexes. That is far quicker than one row at a time."""
+        records = self.records[table]
+        self.orders[table] = SortedList(records)
+        for index in table._indexes.values():
+            values = zip(map(index._value_of, records.values()), records, strict=True)
+            entries = [entry_of(value, key) for value, key in values if value is not None]
+            for entry in entries:
+                _check_orderable(entry)
+            self.orders[index] = SortedList(entries)
+
     def _reindex(self, table: Table[Any, Any], key: Any, old: Any, new: Any) -> None:
         moves = []
         for index in table._indexes.values():
