@@ -99,6 +99,8 @@ class JobFollower:
         self._caller, self._jobs = caller, sm.AsyncCluster(caller).jobs
         self._name, self._is_batch, self._stream, self._slot = job.name, job.kind == "batch", stream, slot
         self._iteration, self._ended, self._offsets = job.iteration, 0, dict[str, int]()
+        self._finished: set[str] | None = None
+        """A service's ended tasks that have been sent or had ended before this stream began, once they are listed."""
         if position:
             if (found := _JOB_POSITION.fullmatch(position)) is None or position.count(",") > MAX_FOLLOWED + 1:
                 raise bad_position()
@@ -113,6 +115,9 @@ class JobFollower:
             others = await self._followed_besides(running)
             async for message in self._of_ended_slots(tail):
                 yield message
+            if not self._is_batch:
+                async for message in self._of_ended_replicas():
+                    yield message
             running = await retry(
                 lambda: self._jobs.tasks(self._name, iteration=iteration, slot=self._slot, running=True)
             )
@@ -149,6 +154,16 @@ class JobFollower:
                         yield message
                 self._ended += 1
             yield Message(id=self._position())
+
+    async def _of_ended_replicas(self) -> AsyncGenerator[Message, None]:
+        """Yield the rest of a service's tasks that have ended, which may have been too short to be seen running."""
+        tasks = await retry(lambda: self._jobs.tasks(self._name, slot=self._slot))
+        ended = [task for task in tasks if task.state.is_final and task.node]
+        for task in ended:
+            if task.id in self._offsets or (self._finished is not None and task.id not in self._finished):
+                async for message in self._of_task(task, None):
+                    yield message
+        self._finished = {task.id for task in ended}
 
     async def _of_task(self, task: sm.TaskInfo, tail: int | None) -> AsyncGenerator[Message, None]:
         """Yield what a task has written since its offset. A task that has ended is then no longer followed."""

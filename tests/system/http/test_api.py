@@ -1,5 +1,6 @@
 """The HTTP API's nouns, against real managers."""
 
+import collections
 import io
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -91,6 +92,28 @@ def test_a_download_that_turns_out_to_be_incomplete_fails(api, manager):
     with pytest.raises(httpx.RemoteProtocolError):
         api.get(f"/v1/jobs/{later}/files")
     assert "reports a fault" not in manager.log()
+
+
+def test_a_services_stream_has_the_output_of_each_task_however_short(api, name, tmp_path):
+    command = f"echo begun; until test -e {tmp_path}/go; do sleep 0.05; done; echo >>{tmp_path}/runs; exit 1"
+    api.ok("POST", "/v1/jobs", json={"name": name, "kind": "service", "replicas": 4, "command": command})
+    texts = collections.defaultdict(str)
+
+    def have_all_failed_twice():
+        tasks = api.ok("GET", f"/v1/jobs/{name}/tasks")
+        return len({task["slot"] for task in tasks if task["attempt"] > 1 and task["state"] == "failed"}) == 4
+
+    with api.events(f"/v1/jobs/{name}/logs") as events:
+        first = next(events)
+        (tmp_path / "go").touch()
+        eventually(have_all_failed_twice)
+        api.ok("POST", f"/v1/jobs/{name}/stop")
+        for event in first, *events:
+            if event.name == "output":
+                texts[event.data["task"]] += event.data["text"]
+
+    assert set(texts.values()) == {"begun\n"}
+    assert len(texts) >= (tmp_path / "runs").read_text().count("\n") >= 8
 
 
 @pytest.mark.parametrize("noun", ["tasks", "jobs"])
