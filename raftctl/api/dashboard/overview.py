@@ -11,7 +11,7 @@ from litestar.response import Redirect
 import statemachine as sm
 from raftctl.api.dashboard.formats import notable
 from raftctl.api.dashboard.nodes import worst_first
-from raftctl.api.dashboard.pages import ROWS, USAGE_REFRESH, Count, Html, Page, error_page
+from raftctl.api.dashboard.pages import ROWS, USAGE_REFRESH, Count, Html, Page, error_page, url
 from raftctl.api.http.access import Client, CurrentVisitor
 from raftctl.api.http.parameters import AnyRequest
 from statemachine.client.api.problems import find_problems
@@ -24,7 +24,7 @@ _NODES, _JOBS, _EVENTS, _PROBLEMS = 10, 8, 8, 200
 @get("/")
 async def overview(request: AnyRequest, visitor: CurrentVisitor, cluster: Client) -> Html:
     if visitor.has_prefixes:
-        return Redirect("/keys")
+        return Redirect(url("keys"))
     try:
         page = await Page.following(request, "jobs", "nodes", "events", refresh=USAGE_REFRESH)
     except sm.Unavailable as error:  # A node answers for its own health without a quorum.

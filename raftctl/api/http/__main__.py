@@ -29,8 +29,7 @@ class UserLogins:
 
     def __init__(self, manager: Manager, port: process.Port, cookie_key: bytes) -> None:
         self._manager, self._port = manager, port
-        number = port.listener.getsockname()[1]
-        self.cookie = LoginCookie(cookie_key, number, is_secure=port.has_tls, lifetime=COOKIE_LIFETIME)
+        self.cookie = LoginCookie(cookie_key, is_secure=port.has_tls, lifetime=COOKIE_LIFETIME)
 
     def serves_host(self, host: str) -> bool:
         if is_loopback(host) or not self._port.has_tls:

@@ -72,18 +72,18 @@ DEPENDENCIES = {"visitor": Provide(_visitor), "cluster": Provide(_cluster)}
 class LoginCookie:
     """A cookie whose value is encrypted and signed, so that it shows no token and cannot be made by anyone else.
 
-    Browsers share a host's cookies between its ports, so the name includes the port, to keep two servers apart.
+    It is valid under one path, which `login_path.py` explains.
     """
 
-    def __init__(self, key: bytes, port: int, *, is_secure: bool, lifetime: int | None) -> None:
+    def __init__(self, key: bytes, *, is_secure: bool, lifetime: int | None) -> None:
         self._cipher, self._is_secure, self._lifetime = Fernet(base64.urlsafe_b64encode(key)), is_secure, lifetime
-        self.name = f"{'__Host-' if is_secure else ''}raftctl-{port}"
+        self.name = "__Secure-raftctl" if is_secure else "raftctl"
 
-    def sealed(self, subject: str) -> Cookie:
-        return self._cookie(self._cipher.encrypt(subject.encode()).decode().rstrip("="), self._lifetime)
+    def sealed(self, subject: str, path: str) -> Cookie:
+        return self._cookie(self._cipher.encrypt(subject.encode()).decode().rstrip("="), path, self._lifetime)
 
-    def cleared(self) -> Cookie:
-        return self._cookie("", 0)
+    def cleared(self, path: str) -> Cookie:
+        return self._cookie("", path, 0)
 
     def subject_of(self, value: str) -> str | None:
         """Return what was sealed in a cookie, or None if the cookie is forged or has expired."""
@@ -92,8 +92,10 @@ class LoginCookie:
         except InvalidToken:
             return None
 
-    def _cookie(self, value: str, max_age: int | None) -> Cookie:
-        return Cookie(self.name, value=value, max_age=max_age, secure=self._is_secure, httponly=True, samesite="lax")
+    def _cookie(self, value: str, path: str, max_age: int | None) -> Cookie:
+        return Cookie(
+            self.name, f"{path}/", value, max_age=max_age, secure=self._is_secure, httponly=True, samesite="lax"
+        )
 
 
 class Logins(Protocol):

@@ -17,7 +17,7 @@ from litestar.connection import ASGIConnection
 from litestar.types import ASGIApp, HTTPScope, Message, Receive, Scope, Send
 
 import statemachine as sm
-from raftctl.api.http import errors
+from raftctl.api.http import errors, login_path
 from raftctl.api.http.access import Logins, Visitor
 from raftctl.api.http.server import Connection
 from statemachine.model.cluster import users
@@ -71,6 +71,7 @@ class Guard:
 
     async def _answer(self, scope: HTTPScope, receive: Receive, send: Send) -> None:
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        login_path.take_from(scope)
         is_public = scope["path"] in _PUBLIC_PATHS or scope["path"].startswith("/static/")
         async with contextlib.AsyncExitStack() as held:
             try:
@@ -172,7 +173,8 @@ async def _refuse(scope: HTTPScope, headers: dict[str, str], send: Send, error: 
     wants_page = "text/html" in headers.get("accept", "") and not scope["path"].startswith("/v1/")
     if status == HTTPStatus.UNAUTHORIZED and scope["method"] == "GET" and wants_page:
         target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
-        status, body, extra = HTTPStatus.SEE_OTHER, b"", {"location": f"/login?next={quote(target, safe='')}"}
+        location = f"{login_path.current.get()}/login?next={quote(target, safe='')}"
+        status, body, extra = HTTPStatus.SEE_OTHER, b"", {"location": location}
     encoded = [(name.encode(), value.encode()) for name, value in (extra | {"content-length": str(len(body))}).items()]
     await send({"type": "http.response.start", "status": int(status), "headers": encoded})
     await send({"type": "http.response.body", "body": body, "more_body": False})

@@ -20,8 +20,8 @@ class OneTimeLogin:
 
     takes_user_tokens = False
 
-    def __init__(self, visitor: Visitor, port: int) -> None:
-        self.cookie = LoginCookie(secrets.token_bytes(32), port, is_secure=False, lifetime=None)
+    def __init__(self, visitor: Visitor) -> None:
+        self.cookie = LoginCookie(secrets.token_bytes(32), is_secure=False, lifetime=None)
         self.token: str | None = secrets.token_urlsafe(32)
         self._visitor = visitor
 
@@ -47,7 +47,7 @@ async def serve(cluster: sm.AsyncCluster, listener: socket.socket, on_serving: C
     except sm.Invalid:
         advice = "Upgrade the managers, and restart this node."
         raise sm.Conflict(f"the dashboard needs raftctl 0.2.\n{advice}", code="managers_outdated") from None
-    logins = OneTimeLogin(Visitor(caller, cluster, user, can_log_out=False), listener.getsockname()[1])
+    logins = OneTimeLogin(Visitor(caller, cluster, user, can_log_out=False))
     app = create_app(logins)
     on_serving(f"/login?token={logins.token}")
     await server.serve(listener, app, lambda: None)

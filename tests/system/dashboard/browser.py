@@ -46,9 +46,10 @@ def serving(node):
 
 
 def log_in(browser, url, **options):
-    """Return a new browser context that has logged in with `url`. Its pages take paths as their URLs."""
-    context = browser.new_context(base_url="/".join(url.split("/")[:3]), **options)
+    """Return a new browser context that has logged in with `url`. Its pages take URLs such as `./jobs`."""
+    with contextlib.closing(browser.new_page()) as page:
+        page.goto(url, timeout=TIMEOUT * 1000)
+        base_url = "/".join(page.url.split("/")[:4]) + "/"
+        context = browser.new_context(base_url=base_url, storage_state=page.context.storage_state(), **options)
     context.set_default_timeout(TIMEOUT * 1000)
-    with contextlib.closing(context.new_page()) as page:
-        page.goto(url)
     return context

@@ -39,7 +39,7 @@ def main():
         serving(node) as url,
     ):
         page = log_in(browser, url, viewport=_SIZES["wide"]).new_page()
-        page.goto("/")
+        page.goto("./")
         picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
         picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(options.output, optimize=True)
         if options.all:
@@ -148,7 +148,7 @@ def save_all(page, paths, folder):
     for (name, path), size, scheme in itertools.product(paths.items(), _SIZES, ("light", "dark")):
         page.set_viewport_size(_SIZES[size])
         page.emulate_media(color_scheme=scheme)
-        page.goto(path)
+        page.goto(f".{path}")
         if path == "/apply":
             page.get_by_label("Job file").fill(_JOB_FILE)
             page.get_by_role("button", name="Plan").click()

@@ -1,6 +1,8 @@
 """The dashboard in real Chromium, against real daemons."""
 
 import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlencode
 
 import pytest
@@ -37,7 +39,7 @@ def set_hidden(page, is_hidden):
 
 
 def test_a_failure_appears_by_itself_and_one_click_says_why(admin, client):
-    admin.goto("/")
+    admin.goto("./")
     expect(admin.locator("#attention")).not_to_contain_text("broken")
     command = ["sh", "-c", 'echo "$0" >&2; test "$RAFTCTL_ITEM" = fine', MARKUP]
 
@@ -61,7 +63,7 @@ def test_output_streams_as_text_and_can_be_searched_and_files_are_downloads(admi
     client.jobs.submit(
         sm.Job(name="talker", command=["sh", "-c", script, MARKUP, str(tmp_path / "go")], outputs=["*.html"])
     )
-    admin.goto(f"/tasks/{eventually(lambda: client.jobs.tasks('talker'))[0].id}")
+    admin.goto(f"./tasks/{eventually(lambda: client.jobs.tasks('talker'))[0].id}")
     lines = admin.locator("#log pre div:visible")
     expect(lines).to_have_text([MARKUP])
 
@@ -85,7 +87,7 @@ def test_output_streams_as_text_and_can_be_searched_and_files_are_downloads(admi
 def test_an_update_keeps_focus_selection_scroll_typing_and_an_open_confirmation(admin, client):
     client.jobs.submit(sm.Job(name="web", command=SLEEP, kind="service", replicas=1))
     admin.set_viewport_size({"width": 1100, "height": 400})
-    admin.goto("/jobs/web")
+    admin.goto("./jobs/web")
     admin.evaluate("getSelection().selectAllChildren(document.querySelector('h1')); scrollTo(0, 60)")
     client.jobs.scale("web", 2)
     expect(admin.locator("#legend-running")).to_have_text("2 running")
@@ -114,7 +116,7 @@ def test_an_update_keeps_focus_selection_scroll_typing_and_an_open_confirmation(
 
 def test_a_job_file_is_planned_applied_and_rolled_back(admin, client):
     def plan(text):
-        admin.goto("/apply")
+        admin.goto("./apply")
         admin.get_by_label("Job file").fill(text)
         admin.get_by_role("button", name="Plan", exact=True).click()
 
@@ -140,7 +142,7 @@ def test_a_job_file_is_planned_applied_and_rolled_back(admin, client):
 
 def test_a_node_is_drained_and_uncordoned(admin, client):
     client.jobs.submit(sm.Job(name="pinned", command=SLEEP, constraints={"node": "n2"}))
-    admin.goto("/nodes/n2")
+    admin.goto("./nodes/n2")
     expect(admin.locator("#tasks")).to_contain_text("pinned")
 
     for action, says, state in ("Cordon", "Nothing", "cordoned"), ("Drain", "pinned, slot 0", "draining"):
@@ -156,7 +158,7 @@ def test_a_node_is_drained_and_uncordoned(admin, client):
 
 def test_keys_and_locks_are_text_and_an_edit_never_overwrites_unseen(admin, client):
     key = f"odd/{MARKUP.replace('/', '')} ?#%2F"
-    admin.goto("/keys?prefix=odd/")
+    admin.goto("./keys?prefix=odd/")
     expect(admin.get_by_text("No key has this prefix")).to_be_visible()
     client.kv.put(key, f"\n</textarea>{MARKUP}")
     admin.get_by_role("link", name=key.removeprefix("odd/")).click()
@@ -175,7 +177,7 @@ def test_keys_and_locks_are_text_and_an_edit_never_overwrites_unseen(admin, clie
     confirm(admin, "Delete key", key)
     assert client.kv.get(key) is None
 
-    admin.goto("/locks")
+    admin.goto("./locks")
     with client.lock(MARKUP):
         expect(admin.get_by_role("heading", level=2)).to_have_text(MARKUP)
         assert_no_markup(admin)
@@ -186,7 +188,7 @@ def test_a_large_folder_is_one_row_and_pages_miss_no_key(admin, client):
     client.kv.transact({f"paged/a/{number}": "" for number in range(120)})
     client.kv.transact({f"paged/b{number:02}": "" for number in range(60)})
 
-    admin.goto("/keys?prefix=paged/")
+    admin.goto("./keys?prefix=paged/")
     names = admin.locator("#keys td.lead").all_inner_texts()
     with admin.expect_navigation():
         admin.get_by_role("link", name="Next").click()
@@ -205,19 +207,20 @@ def test_a_reader_sees_every_page_on_a_phone_and_can_change_nothing(reader, clie
     paths = "/ /jobs /jobs/first /jobs/first/definition /nodes /nodes/n1 /disks /keys /key?key=seen /locks /events"
 
     for path in (*paths.split(), f"/tasks/{task}", "/jobs/second"):
-        assert reader.goto(path).status == 200, path
-        assert reader.locator("[data-confirm], a[href^='/apply'], a[href^='/key/edit']").count() == 0, path
+        assert reader.goto(f".{path}").status == 200, path
+        assert reader.locator("[data-confirm], a[href*='/apply'], a[href*='/key/edit']").count() == 0, path
         assert reader.evaluate("document.documentElement.scrollWidth") <= 360, path
         assert "the-secret-value" not in reader.content(), path
+        assert not re.findall(r'(?:href|action)="/(?!~|static/)[^"]*', reader.content()), path
     expect(reader.locator("#pipeline a")).to_have_count(2)
     expect(reader.locator(".grid a")).to_have_count(100)
 
-    reader.goto("/jobs/first/stop")
+    reader.goto("./jobs/first/stop")
     reader.get_by_role("button", name="Stop job").click()
     expect(reader.get_by_role("heading", level=1)).to_have_text("Not allowed")
     assert client.jobs.inspect("first").state == "running"
     for path, status in ("/jobs/absent", 404), ("/jobs?page=x", 400), ("/jobs/first?slots=odd", 400):
-        assert reader.goto(path).status == status
+        assert reader.goto(f".{path}").status == status
         expect(reader.locator("#error")).to_be_visible()
     client.jobs.stop("first")
 
@@ -226,16 +229,44 @@ def test_a_user_with_prefixes_sees_only_its_own_keys(log_in_as, client):
     client.kv.transact({"team/own": "1", "other/key": "2"})
     page = log_in_as("writer", "--prefix", "team/").new_page()
 
-    page.goto("/")
+    page.goto("./")
 
     expect(page.locator("#keys td.lead")).to_have_text(["team/"])
-    assert page.goto("/key?" + urlencode({"key": "other/key"})).status == 403
+    assert page.goto("./key?" + urlencode({"key": "other/key"})).status == 403
     page.close()
+
+
+def test_a_service_on_another_port_of_the_host_is_not_sent_the_cookie(admin):
+    cookies = []
+
+    class Service(BaseHTTPRequestHandler):
+        def do_GET(self):
+            cookies.extend(self.headers.get_all("Cookie", []))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"hello")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Service) as service:
+        threading.Thread(target=service.serve_forever).start()
+        try:
+            assert admin.goto(f"http://127.0.0.1:{service.server_port}/jobs").ok
+        finally:
+            service.shutdown()
+
+    assert (len(admin.context.cookies()), cookies) == (1, [])
+
+
+@pytest.mark.parametrize("login_path", ["", "/~" + "x" * 22], ids=["a plain link", "a colleague's link"])
+def test_a_link_without_this_browsers_login_path_opens_the_same_view(admin, login_path):
+    admin.goto(f"{login_path}/keys?prefix=linked/", wait_until="commit")
+
+    expect(admin).to_have_url("./keys?prefix=linked/")
+    expect(admin.locator("#connection")).to_have_text("Live")
 
 
 def test_a_hidden_tab_gives_up_its_connection_and_catches_up_when_shown(admin, client):
     with admin.expect_request(re.compile("/changes")):
-        admin.goto("/keys?prefix=hidden/")
+        admin.goto("./keys?prefix=hidden/")
     with admin.expect_event("requestfailed"):
         set_hidden(admin, True)
     client.kv.put("hidden/key", "")
@@ -247,7 +278,7 @@ def test_a_hidden_tab_gives_up_its_connection_and_catches_up_when_shown(admin, c
 def test_the_page_follows_a_leader_kill_says_when_the_cluster_is_lost_and_recovers(admin, reader, managers):
     old, others = managers.leader(), managers.followers()
     for page in admin, reader:
-        page.goto("/")
+        page.goto("./")
         expect(page.locator("#leader")).to_have_text(old.name)
         page.evaluate("window.wasNeverReloaded = true")
 

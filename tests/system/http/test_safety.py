@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import re
 import signal
 import ssl
 from urllib.parse import urlsplit
@@ -42,11 +43,12 @@ def test_the_login_page_gives_a_cookie_that_hides_the_token(manager, admin_token
 
         response = browser.post("/login", data={"token": admin_token, "next": "//other.test/"})
 
-        cookie = response.headers["Set-Cookie"]
-        assert (response.headers["Location"], "HttpOnly" in cookie, admin_token in cookie) == ("/", True, False)
-        assert browser.ok("GET", "/v1/whoami")["role"] == "admin"
-        browser.post("/logout")
-        assert browser.get("/v1/whoami").status_code == 401
+        cookie, home = response.headers["Set-Cookie"], response.headers["Location"]
+        assert re.fullmatch(r"/~[\w-]{22}/", home)
+        assert (f"Path={home};" in cookie, "HttpOnly" in cookie, admin_token in cookie) == (True, True, False)
+        assert browser.ok("GET", f"{home}v1/whoami")["role"] == "admin"
+        browser.post(f"{home}logout")
+        assert browser.get(f"{home}v1/whoami").status_code == 401
 
 
 @pytest.mark.parametrize(
@@ -120,11 +122,12 @@ def test_an_operators_certificate_is_reloaded_and_a_login_outlasts_the_front_end
         write_certificate(tmp_path, "second.test")
         eventually(serves_the_file)
 
-        assert "Secure" in browser.post("/login", data={"token": new_token(node)[1]}).headers["Set-Cookie"]
+        login = browser.post("/login", data={"token": new_token(node)[1]}).headers
+        assert "; Secure" in login["Set-Cookie"]
         (front_end,) = (each for each in psutil.Process(node.pid).children() if "raftctl.api.http" in each.cmdline())
         front_end.kill()
         eventually(lambda: not front_end.is_running())
-        assert browser.ok("GET", "/v1/whoami")["role"] == "admin"
+        assert browser.ok("GET", login["Location"] + "v1/whoami")["role"] == "admin"
 
 
 def test_the_url_of_ui_logs_in_once_with_the_callers_own_access(manager, tmp_path):
@@ -136,10 +139,11 @@ def test_the_url_of_ui_logs_in_once_with_the_callers_own_access(manager, tmp_pat
         try:
             url = json.loads("".join(ui.stdout.readline() for _ in range(3)))["url"]
             with Api(url.partition("/login")[0]) as first, Api(first.base_url) as second:
-                assert (first.get(url).status_code, second.get(url).status_code) == (303, 401)
-                assert first.ok("GET", "/v1/whoami")["role"] == "reader"
-                assert first.refusal("PUT", "/v1/kv/a") == (403, "denied")
-                assert second.refusal("GET", "/v1/nodes") == (401, "login_required")
+                home = first.get(url).headers["Location"]
+                assert second.get(url).status_code == 401
+                assert first.ok("GET", f"{home}v1/whoami")["role"] == "reader"
+                assert first.refusal("PUT", f"{home}v1/kv/a") == (403, "denied")
+                assert second.refusal("GET", f"{home}v1/nodes") == (401, "login_required")
             opened = eventually(lambda: (tmp_path / "opened").exists() and (tmp_path / "opened").read_text())
             assert url.partition("=")[2] not in opened
         finally:

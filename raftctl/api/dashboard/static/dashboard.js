@@ -32,3 +32,4 @@ offerConfirmations(document.getElementById("dialog"));
 keepLive(document.querySelector("main"));
 const log = document.getElementById("log");
 if (log) followLog(log, document.getElementById("log-filter"));
+localStorage.setItem("loginPath", document.body.dataset.loginPath); // The login page reads it.

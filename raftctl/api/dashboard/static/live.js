@@ -88,7 +88,7 @@ export function keepLive(main) {
     if (!settings.topics) await sleep(refresh - age());
     if (!settings.topics || (refresh && age() >= refresh)) return true;
     const query = new URLSearchParams([["after", settings.version], ...settings.topics.split(" ").map((each) => ["topic", each])]);
-    const response = await get(`/changes?${query}`, signal);
+    const response = await get(`${document.body.dataset.loginPath}/changes?${query}`, signal);
     if (!response.ok) throw await Refusal.of(response);
     return (await response.json()).changed;
   }
