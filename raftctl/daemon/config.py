@@ -44,7 +44,7 @@ class Options(Document, frozen=True):
 
 
 class FrontEndConfig(msgspec.Struct, frozen=True):
-    """What the daemon passes to a front end's process. It has a secret, so it is never on the command line."""
+    """What the daemon passes to a front end's process."""
 
     listener: int
     """The descriptor of the listening socket."""
@@ -53,7 +53,7 @@ class FrontEndConfig(msgspec.Struct, frozen=True):
     """The URL that clients are given."""
     certificate: tuple[str, str] | None
     """The paths of the operator's own certificate and its key, if any."""
-    cookie_key: bytes
+    logins_file: str
 
     @property
     def has_tls(self) -> bool:

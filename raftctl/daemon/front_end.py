@@ -5,7 +5,6 @@ The daemon holds the listening socket, so clients wait in its backlog while a fr
 
 import asyncio
 import contextlib
-import hmac
 import os
 import socket
 import subprocess
@@ -139,7 +138,7 @@ class FrontEnd:
         (control, their_control), (log, their_log) = socket.socketpair(), socket.socketpair()
         with control, log:
             with their_control, their_log:
-                control.sendall(msgspec.json.encode(await off_loop(self._config, listener)) + b"\n")
+                control.sendall(msgspec.json.encode(self._config(listener)) + b"\n")
                 process = self._spawn(listener, their_control, their_log)
             try:
                 oom.raise_score(process.pid)
@@ -150,11 +149,9 @@ class FrontEnd:
         return exit_code
 
     def _config(self, listener: socket.socket) -> FrontEndConfig:
-        """Return the process's settings. The cookies' key follows from the node's, so logins outlast a restart."""
         directory = self._context.directory
-        cookie_key = hmac.digest(directory.key.read_bytes(), f"cookies of {self._name}".encode(), "sha256")
-        manager_socket = str(directory.socket.absolute())
-        return FrontEndConfig(listener.fileno(), manager_socket, self._advertised or "", self._certificate, cookie_key)
+        manager_socket, logins = str(directory.socket), str(directory.logins)
+        return FrontEndConfig(listener.fileno(), manager_socket, self._advertised or "", self._certificate, logins)
 
     def _spawn(self, listener: socket.socket, control: socket.socket, log: socket.socket) -> subprocess.Popen[bytes]:
         """Start the process. As it faces the network, it gets only the variables that tasks do, and Python's own."""

@@ -130,6 +130,7 @@ class DataDirectory:
         self.file_cache = self.path / "file-cache"
         self.node_file = self.path / "node.json"
         self.instances = self.path / "instances.json"
+        self.logins = self.path / "logins.json"
         self.key = self.path / "node.key"
         self.certificate = self.path / "node.crt"
         self.authority_certificate = self.path / "ca.crt"

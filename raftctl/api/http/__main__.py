@@ -8,8 +8,9 @@ from pathlib import Path
 import statemachine as sm
 from raftctl.api import process
 from raftctl.api.http import server
-from raftctl.api.http.access import LoginCookie, Visitor
+from raftctl.api.http.access import Visitor
 from raftctl.api.http.app import create_app
+from raftctl.api.http.cookies import LoginCookies
 from raftctl.api.manager import Manager, Session
 from raftctl.daemon.config import FrontEndConfig
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT
@@ -27,9 +28,9 @@ class UserLogins:
 
     takes_user_tokens = True
 
-    def __init__(self, manager: Manager, port: process.Port, cookie_key: bytes) -> None:
+    def __init__(self, manager: Manager, port: process.Port, logins_file: Path) -> None:
         self._manager, self._port = manager, port
-        self.cookie = LoginCookie(cookie_key, is_secure=port.has_tls, lifetime=COOKIE_LIFETIME)
+        self.cookies = LoginCookies(logins_file, is_secure=port.has_tls, lifetime=COOKIE_LIFETIME)
 
     def serves_host(self, host: str) -> bool:
         if is_loopback(host) or not self._port.has_tls:
@@ -66,7 +67,7 @@ def _new_visitor(session: Session) -> Visitor:
 async def _main(config: FrontEndConfig) -> None:
     manager = Manager(Path(config.manager_socket), DEFAULT_TIMEOUT)
     port = process.Port(config, manager, ["http/1.1"])
-    app = create_app(UserLogins(manager, port, config.cookie_key))
+    app = create_app(UserLogins(manager, port, Path(config.logins_file)))
     await port.serve(lambda: server.serve(port.listener, app, lambda: port.context))
 
 

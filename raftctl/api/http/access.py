@@ -1,16 +1,14 @@
-"""Who is calling: the visitor that a request stands for, and the cookie with which a browser stays logged in."""
+"""Who is calling: the visitor that a request stands for, and how a server recognises its callers."""
 
-import base64
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol, Self, cast
 
-from cryptography.fernet import Fernet, InvalidToken
-from litestar.datastructures import Cookie
 from litestar.di import NamedDependency, Provide
 from litestar.types import Scope
 
 import statemachine as sm
+from raftctl.api.http.cookies import LoginCookies
 from statemachine.client.rpc.client import Caller
 from statemachine.model.cluster.users import Role, UserInfo
 from transports.link import Identity
@@ -69,39 +67,10 @@ async def _cluster(scope: Scope) -> sm.AsyncCluster:
 DEPENDENCIES = {"visitor": Provide(_visitor), "cluster": Provide(_cluster)}
 
 
-class LoginCookie:
-    """A cookie whose value is encrypted and signed, so that it shows no token and cannot be made by anyone else.
-
-    It is valid under one path, which `login_path.py` explains.
-    """
-
-    def __init__(self, key: bytes, *, is_secure: bool, lifetime: int | None) -> None:
-        self._cipher, self._is_secure, self._lifetime = Fernet(base64.urlsafe_b64encode(key)), is_secure, lifetime
-        self.name = "__Secure-raftctl" if is_secure else "raftctl"
-
-    def sealed(self, subject: str, path: str) -> Cookie:
-        return self._cookie(self._cipher.encrypt(subject.encode()).decode().rstrip("="), path, self._lifetime)
-
-    def cleared(self, path: str) -> Cookie:
-        return self._cookie("", path, 0)
-
-    def subject_of(self, value: str) -> str | None:
-        """Return what was sealed in a cookie, or None if the cookie is forged or has expired."""
-        try:
-            return self._cipher.decrypt(value.encode() + b"=" * (-len(value) % 4), self._lifetime).decode()
-        except InvalidToken:
-            return None
-
-    def _cookie(self, value: str, path: str, max_age: int | None) -> Cookie:
-        return Cookie(
-            self.name, f"{path}/", value, max_age=max_age, secure=self._is_secure, httponly=True, samesite="lax"
-        )
-
-
 class Logins(Protocol):
     """How one kind of server recognises its callers. A subject is the text by which it knows a caller again."""
 
-    cookie: LoginCookie
+    cookies: LoginCookies
     takes_user_tokens: bool
     """Whether a user's token logs in. If not, only the one-time token in the URL that `raftctl ui` prints does."""
 

@@ -125,8 +125,7 @@ class Guard:
             if scheme.lower() != "bearer" or not (subject := logins.subject_of(token.strip())):
                 raise sm.Denied("the Authorization header must be `Bearer TOKEN`", code="token_invalid")
             return subject
-        cookie = ASGIConnection(scope).cookies.get(logins.cookie.name)
-        if cookie and (subject := logins.cookie.subject_of(cookie)):
+        if subject := logins.cookies.subject_of(ASGIConnection(scope).cookies, login_path.current.get()):
             return subject
         if certified and certified.role == users.USER:
             return cast(Identity, certified)

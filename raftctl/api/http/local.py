@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Callable
 
 import statemachine as sm
 from raftctl.api.http import server
-from raftctl.api.http.access import LoginCookie, Visitor
+from raftctl.api.http.access import Visitor
 from raftctl.api.http.app import create_app
+from raftctl.api.http.cookies import LoginCookies
 from statemachine.protocol.requests.cluster import DescribeCaller
 from transports.address import is_loopback
 from transports.link import Identity
@@ -21,7 +22,7 @@ class OneTimeLogin:
     takes_user_tokens = False
 
     def __init__(self, visitor: Visitor) -> None:
-        self.cookie = LoginCookie(secrets.token_bytes(32), is_secure=False, lifetime=None)
+        self.cookies = LoginCookies()
         self.token: str | None = secrets.token_urlsafe(32)
         self._visitor = visitor
 

@@ -34,7 +34,7 @@ def router(logins: Logins) -> Router:
                 raise sm.Denied("the token is not valid, or has been used already", code="token_invalid")
             async with logins.visit(subject):
                 path = login_path.new()
-                return _redirect(path + _own(target), logins.cookie.sealed(subject, path))
+                return _redirect(path + _own(target), await logins.cookies.begin(subject, path))
         except sm.Error as error:
             return page(target, error)
 
@@ -51,9 +51,9 @@ def router(logins: Logins) -> Router:
         return await exchange(form.get("token", ""), form.get("next", "/"))
 
     @post("/logout")
-    async def log_out() -> Response[str]:
+    async def log_out(request: Request[Any, Any, Any]) -> Response[str]:
         path = login_path.current.get()
-        return _redirect(f"{path}/login", logins.cookie.cleared(path))
+        return _redirect(f"{path}/login", await logins.cookies.end(request.cookies, path))
 
     return Router("/", route_handlers=[show_form, log_in, log_out], include_in_schema=False)
 

@@ -34,7 +34,7 @@ def test_loopback_needs_a_token_and_a_revoked_one_stops_working(manager):
         assert reader.refusal("GET", "/v1/whoami") == (401, "token_invalid")
 
 
-def test_the_login_page_gives_a_cookie_that_hides_the_token(manager, admin_token):
+def test_the_login_page_gives_a_cookie_that_hides_the_token_and_logging_out_ends_its_copies(manager, admin_token):
     with Api.of(manager) as browser:
         assert browser.get("/jobs?a=b", headers={"Accept": "text/html"}).headers["Location"].startswith("/login?next=")
         assert "<b>" not in browser.get('/login?next="><b>').text
@@ -48,7 +48,8 @@ def test_the_login_page_gives_a_cookie_that_hides_the_token(manager, admin_token
         assert (f"Path={home};" in cookie, "HttpOnly" in cookie, admin_token in cookie) == (True, True, False)
         assert browser.ok("GET", f"{home}v1/whoami")["role"] == "admin"
         browser.post(f"{home}logout")
-        assert browser.get(f"{home}v1/whoami").status_code == 401
+        assert not browser.cookies
+        assert browser.get(f"{home}v1/whoami", headers={"Cookie": cookie.partition(";")[0]}).status_code == 401
 
 
 @pytest.mark.parametrize(
