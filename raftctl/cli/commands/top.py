@@ -5,7 +5,8 @@ import contextlib
 import datetime
 import os
 import sys
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
 import click
@@ -20,8 +21,10 @@ from raftctl.cli.commands.node import gpu_use, machine_use
 from raftctl.cli.support import printing, values
 from raftctl.cli.support.invocation import Command, Invocation, pass_async_cluster
 from statemachine.client.api.problems import find_problems, has_quorum
+from statemachine.client.rpc.connection import retry
+from statemachine.runtime.concurrency import race
 
-_RECENT_FAILURES = 10
+_RECENT_FAILURES, _RECENT_SECONDS = 10, 24 * 3600
 _FAILURE_CODES = "job_failed", "node_down", "service_crash_loop", "service_stalled", "service_rolled_back"
 _SHORTEST_INTERVAL = 0.1
 _LINES_AROUND_ROWS = 3
@@ -49,32 +52,52 @@ class Overview(msgspec.Struct):
 @pass_async_cluster
 async def top(invocation: Invocation, cluster: sm.AsyncCluster, interval: float, once: bool) -> None:
     """Show what needs attention, the nodes, the active jobs and recent failures. Ctrl-C ends it."""
-    overview = await _read(cluster)
+    failures = deque[sm.Event](maxlen=_RECENT_FAILURES)
+    if has_quorum(status := await cluster.status()):
+        await _add_failures(cluster, failures, follow=False)
+    overview = await _read(cluster, status, failures)
     if once or invocation.wants_json or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
         invocation.show(overview, lambda: _print(overview))
         return
+    with contextlib.suppress(asyncio.CancelledError):
+        await race(
+            _keep_drawing(cluster, overview, failures, interval),
+            retry(lambda: _add_failures(cluster, failures, follow=True)),
+        )
+
+
+async def _keep_drawing(
+    cluster: sm.AsyncCluster, overview: Overview, failures: deque[sm.Event], interval: float
+) -> None:
     console, outage = Console(), None
-    with Live(console=console, screen=True, auto_refresh=False) as live, contextlib.suppress(asyncio.CancelledError):
+    with Live(console=console, screen=True, auto_refresh=False) as live:
         read_at = datetime.datetime.now(datetime.UTC)
         while True:
             live.update(Group(*_screen(overview, read_at, outage, console.height)), refresh=True)
             await asyncio.sleep(max(interval, _SHORTEST_INTERVAL))
             try:
-                overview, read_at, outage = await _read(cluster), datetime.datetime.now(datetime.UTC), None
+                overview = await _read(cluster, await cluster.status(), failures)
+                read_at, outage = datetime.datetime.now(datetime.UTC), None
             except sm.Unavailable as error:
                 outage = str(error)
 
 
-async def _read(cluster: sm.AsyncCluster) -> Overview:
-    if not has_quorum(status := await cluster.status()):
+async def _add_failures(cluster: sm.AsyncCluster, failures: deque[sm.Event], *, follow: bool) -> None:
+    """Put the recent failures that are not in `failures` yet at its front."""
+    async for event in cluster.events(since=_RECENT_SECONDS, follow=follow):
+        is_new = not failures or event.number > failures[0].number
+        if is_new and (event.kind == "warning" or event.code in _FAILURE_CODES):
+            failures.appendleft(event)
+
+
+async def _read(cluster: sm.AsyncCluster, status: sm.Status, failures: deque[sm.Event]) -> Overview:
+    if not has_quorum(status):
         return Overview(None, 0, find_problems(status, [], []))
     nodes, jobs = await cluster.nodes.list(usage=True), await cluster.jobs.list(newest_first=True)
-    failures = [
-        event async for event in cluster.events(since="24h") if event.kind == "warning" or event.code in _FAILURE_CODES
-    ]
+    recent = [event for event in failures if event.time.timestamp() > time.time() - _RECENT_SECONDS]
     active = [job for job in jobs if not job.state.is_final]
     problems = find_problems(status, nodes, jobs)
-    return Overview(status.leader, status.failure_tolerance, problems, nodes, active, failures[::-1][:_RECENT_FAILURES])
+    return Overview(status.leader, status.failure_tolerance, problems, nodes, active, recent)
 
 
 def _heading(overview: Overview) -> str:

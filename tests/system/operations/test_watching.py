@@ -33,6 +33,8 @@ def test_top_prints_once_off_a_terminal_and_on_one_follows_the_cluster_and_escap
         assert "Job huge cannot be placed" in terminal.read("cannot be placed")
         client.jobs.apply(sm.Job(name="loop", kind="service", command=["\x1b]0;title\x07[/bold]"]))
         assert r"\x1b]0;title\x07[/bold]" in terminal.read("[/bold]")
+        client.jobs.submit(sm.Job(name="later", command=["false"]))
+        assert "Z  later " in terminal.read("Z  later ")  # A recent failure begins with its time.
         terminal.signal(signal.SIGINT)
         terminal.read()
         assert b"\x1b]0" not in terminal.raw
