@@ -12,7 +12,7 @@ from raftctl.runner.devices.holders import NodeDevices
 from raftctl.runner.drivers.programs import ProgramFailed, Programs
 from statemachine.protocol.types import GpuUsage, NodeUsage
 
-_SHORTEST_SPAN, _LONGEST_SPAN, _REUSE_FOR, _GPU_TIMEOUT = 0.1, 15.0, 1.0, 1.0
+_SHORTEST_SPAN, _LONGEST_SPAN, _REUSE_FOR, _GPU_TIMEOUT = 0.1, 45.0, 1.0, 1.0
 
 
 class UsageSampler:
