@@ -13,6 +13,7 @@ from pathlib import Path
 from PIL import Image
 
 import statemachine as sm
+from tests.raftctl.runner.devices import stand_in
 from tests.system.dashboard.browser import chromium, log_in, serving
 from tests.system.harness import Cluster, eventually
 
@@ -24,6 +25,9 @@ fi
 echo weights > model.bin; echo '{}' > metrics.json
 """
 _JOB_FILE = "name: web\nkind: service\nreplicas: 4\ncommand: [sleep, '7200']\n"
+_GPU_USAGE = "0, 97, 61440, 81559\n1, 88, 58112, 81559\n2, 93, 60020, 81559\n3, 0, 4, 81559\n"
+_CALM = 12
+"""The seconds for which the overview is left open, so that it does not show the CPU that its own start used."""
 _SIZES = {"wide": {"width": 1280, "height": 860}, "narrow": {"width": 390, "height": 800}}
 
 
@@ -40,6 +44,9 @@ def main():
     ):
         page = log_in(browser, url, viewport=_SIZES["wide"]).new_page()
         page.goto("./")
+        for _ in range(2):
+            page.wait_for_timeout(_CALM / 2 * 1000)
+            page.reload()
         picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
         picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(options.output, optimize=True)
         if options.all:
@@ -51,10 +58,11 @@ def scene(root):
     """Give a manager of a busy cluster, and the paths of its pages by name."""
     with Cluster(root) as cluster, contextlib.ExitStack() as held:
         for name in ("alder", "birch", "cedar"):
-            ttl = ("--node-ttl", "5s") * (not cluster.nodes)
-            cluster.add("--cpu", "4", "--memory", "8GiB", "--label", f"zone={name[0]}", *ttl, name=name)
-        cluster.add_runner("--cpu", "8", "--memory", "8GiB", "--gpus", "4", "--resource", "licence=2", name="gpu-1")
+            first = ("--node-ttl", "5s", "--http", "http://127.0.0.1:0") * (not cluster.nodes)
+            cluster.add("--cpu", "4", "--memory", "8GiB", "--label", f"zone={name[0]}", *first, name=name)
         cluster.add_runner(name="gpu-2").kill()
+        cluster.env = cluster.env | {"PATH": f"{_install_gpus(Path(root, 'bin'))}:{cluster.env['PATH']}"}
+        cluster.add_runner("--cpu", "8", "--memory", "8GiB", "--resource", "licence=2", name="gpu-1")
         client = held.enter_context(cluster.nodes[0].connect())
         eventually(lambda: client.status().down_nodes)
         _start_jobs(client, held.enter_context(cluster.nodes[0].as_user("admin", "research").connect()))
@@ -92,8 +100,18 @@ def scene(root):
                 "lock": "/lock?name=deploy/production",
                 "missing": "/jobs/trian",
                 "apply": "/apply",
+                "login": cluster.nodes[0].check("http").detail,
             },
         )
+
+
+def _install_gpus(folder):
+    """Write a stand-in for `nvidia-smi` that lists four GPUs and reports their use, and return its folder."""
+    folder.mkdir()
+    script = f"#!/bin/sh\nif [ $1 = -L ]; then printf %s '{stand_in.listing(4)}'; else printf %s '{_GPU_USAGE}'; fi\n"
+    (folder / "nvidia-smi").write_text(script)
+    (folder / "nvidia-smi").chmod(0o755)
+    return folder
 
 
 def _start_jobs(client, researcher):
@@ -119,7 +137,13 @@ def _start_jobs(client, researcher):
         [
             sm.Job(name="prepare", command=["true"]),
             sm.Job(
-                name="train", command=_TRAIN, matrix=sweep, after=["prepare"], outputs=["*.bin", "*.json"], priority=10
+                name="train",
+                command=_TRAIN,
+                matrix=sweep,
+                after=["prepare"],
+                outputs=["*.bin", "*.json"],
+                priority=10,
+                notify=[{"command": "echo 'the pager does not answer' >&2; exit 1"}],
             ),
             sm.Job(
                 name="baseline",
@@ -148,7 +172,7 @@ def save_all(page, paths, folder):
     for (name, path), size, scheme in itertools.product(paths.items(), _SIZES, ("light", "dark")):
         page.set_viewport_size(_SIZES[size])
         page.emulate_media(color_scheme=scheme)
-        page.goto(f".{path}")
+        page.goto(f".{path}" if path.startswith("/") else path)
         if path == "/apply":
             page.get_by_label("Job file").fill(_JOB_FILE)
             page.get_by_role("button", name="Plan").click()

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 import statemachine as sm
 from tests.system.harness import eventually
+from tests.system.http.client import new_token
 
 pytestmark = pytest.mark.thorough
 
@@ -138,6 +139,26 @@ def test_a_job_file_is_planned_applied_and_rolled_back(admin, client):
     confirm(admin, "Roll back")
     assert "601" not in client.jobs.export("api").text
     client.jobs.stop("api")
+
+
+def test_an_operator_follows_a_link_to_a_managers_own_server_restarts_a_task_and_logs_out(admin, cluster):
+    node = cluster.add("--http", "https://127.0.0.1:0")
+    with node.connect() as client, admin.context.browser.new_page(ignore_https_errors=True) as page:
+        client.jobs.submit(sm.Job(name="web", command=SLEEP, kind="service"))
+        (old,) = eventually(lambda: client.jobs.tasks("web", running=True))
+        page.goto(link := f"{node.check('http').detail}/tasks/{old.id}")
+        page.get_by_label("Token").fill(new_token(node, "operator")[1])
+        page.get_by_role("button", name="Log in").click()
+
+        page.get_by_role("link", name="Restart").click()
+        confirm(page, "Restart task", "slot 0 of web")
+        expect(page.locator(f"#task-{old.id}")).to_have_count(0)
+        eventually(lambda: client.jobs.inspect_task(old.id).state == "stopped")
+
+        page.get_by_role("button", name="Log out").click()
+        expect(page.get_by_label("Token")).to_be_visible()
+        page.goto(link, wait_until="commit")
+        expect(page.get_by_label("Token")).to_be_visible()
 
 
 def test_a_node_is_drained_and_uncordoned(admin, client):
