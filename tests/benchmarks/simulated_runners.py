@@ -56,5 +56,5 @@ async def _attend(site):
     await race(
         runner_role.run(),
         heartbeater.run(),
-        SimulatedRunner(caller, site.node.id, {}, Random(site.node.name), None).run(),
+        SimulatedRunner(caller, site.node.id, {}, {}, Random(site.node.name), None).run(),
     )

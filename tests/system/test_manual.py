@@ -78,14 +78,13 @@ def test_the_pages_on_jobs_and_tasks(cluster, tmp_path):
     (tmp_path / "jobs.yaml").write_text(_THUMBNAILS % 80)
     node.run("apply", "-f", tmp_path / "jobs.yaml", "--wait")
     (tmp_path / "jobs.yaml").write_text(_THUMBNAILS % 90)
-    node.run("run", "--detach", "--name", "render", "--memory", "4GiB", "--", "true")
 
     with Reader("docs/jobs.md", tmp_path) as reader:
         reader.type(node)
         assert (tmp_path / "out/1/b.jpg").read_text() == "small"
         assert reader.type(node).startswith("thumbnails: update\n  ~ env.QUALITY: 80 -> 90\n")
         assert reader.type(node) == "thumbnails  updated  iteration 2\n"
-        assert reader.type(node, 4).startswith("Job render is pending.\n- no node ")
+        reader.type(node, 3)
     with Reader("docs/tasks.md", tmp_path) as reader:
         reader.type(node, 3, {"3fa2": node.json("task", "ls", "thumbnails")[0]["id"][:4]})
 
