@@ -1,7 +1,7 @@
 """The templates' filters, which turn values into short text."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -54,6 +54,14 @@ def number(value: float) -> str:
     return f"{value:,.1f}".removesuffix(".0")
 
 
+def shell(command: Sequence[str]) -> str:
+    """Return a command as it would be typed. A shell's script is given as it was written, without another quoting."""
+    match command:
+        case ["/bin/sh", "-c", script]:
+            return script.strip("\n")
+    return shlex.join(command)
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + "." * (not text.endswith("."))
 
@@ -66,6 +74,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "number": number,
     "sentence": sentence,
     "size": format_size,
-    "shell": shlex.join,
+    "shell": shell,
     "from_unix": lambda seconds: datetime.fromtimestamp(seconds, UTC),
 }
