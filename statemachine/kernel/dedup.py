@@ -16,7 +16,7 @@ from statemachine.kernel.batch import Call, Outcome, Proposal, failure
 from statemachine.kernel.errors import OK, ClientLapsed, Unavailable
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.kernel.transaction import SECOND, Transaction, put_unchecked
 
 app = App("raftctl.requests")
 
@@ -103,7 +103,7 @@ def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Ca
             kept[call.sequence] = code, result
             size += len(result) + 16
         outcomes.append(outcome)
-    tx.put(clients, name, Client(max(client.deadline, _deadline(tx)), acknowledged, tuple(kept.items())))
+    put_unchecked(tx, clients, name, Client(max(client.deadline, _deadline(tx)), acknowledged, tuple(kept.items())))
     return outcomes
 
 

@@ -111,9 +111,8 @@ class Raft:
 
     def has_updates(self) -> bool:
         """Whether some follower lacks entries that it has room for."""
-        return any(
-            self._can_take(peer) and self.core.next_index[peer] <= self.log.last_index for peer in self.connected
-        )
+        next_index, last_index = self.core.next_index, self.log.last_index
+        return any(next_index[peer] <= last_index and self._can_take(peer) for peer in self.connected)
 
     def may_commit(self) -> bool:
         """Whether a quorum has synced an entry that is not committed yet, so that the commit index may advance."""
@@ -146,16 +145,17 @@ class Raft:
                 taken.append((peer, answer))
         return taken
 
-    def broadcast(self) -> None:
+    def broadcast(self, *, announces_commit: bool = True) -> None:
         """Begin a round: send each follower its next entries, or a heartbeat if it cannot take more."""
         core, log = self.core, self.log
         core.round += 1
+        if announces_commit:
+            core.announced_commit = log.commit
         ready = {peer for peer in self.connected if self._can_take(peer)}
         for peer in self.connected - ready:
             index = max(core.next_index[peer] - 1, log.first_index)
-            self._send(
-                peer, Append(log.term, core.round, index, log.at(index)[2], [], log.commit, index == log.first_index)
-            )
+            commit, from_start = core.announced_commit, index == log.first_index
+            self._send(peer, Append(log.term, core.round, index, log.at(index)[2], [], commit, from_start))
         core.send_entries(ready)
 
     def answered(self, peer: str) -> int:

@@ -10,10 +10,12 @@ continues on a thread while further steps run.
 """
 
 import asyncio
+import contextvars
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import itemgetter
 from random import Random
 from typing import Any
 
@@ -36,7 +38,9 @@ COMMIT_NOTICE = 0.005
 """The default number of seconds that followers may wait to hear of a commit, if no further entry is sent."""
 _DIGEST_DELAY = 0.005
 """How long a follower's digest of a user's command may wait, in order to share a save with the next entry."""
+_SMALL_ENTRY = 2048
 _TIMER_SLACK = 1e-4
+_PEER = itemgetter(0)
 
 
 class Engine:
@@ -69,7 +73,13 @@ class Engine:
         self._core = self._raft.core
         self._writer = LogWriter(self._log, storage, settings, self._now, self._wake)
         self._compactor = Compactor(self._raft, self._writer, storage, machine, settings, self._now, self._wake)
-        self._work = asyncio.Event()
+        self._context = contextvars.copy_context()
+        self._failure: asyncio.Future[None] = self._loop.create_future()
+        """A future that fails with whatever a step raises. Once it is done, no step runs."""
+        self._is_step_pending = True
+        """Whether a step is sure to follow, so that none need be scheduled. The first one is `run`'s."""
+        self._commit_held_until = math.inf
+        """The time until which new entries may be sent without news of the latest commits."""
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._quorum_check_due = 0.0
         self._inbox: list[Callable[[], None]] = []
@@ -275,6 +285,8 @@ class Engine:
     def _append(self, command: bytes) -> "asyncio.Future[Any]":
         if not self.has_room:
             raise Unavailable("this node cannot append now")
+        if len(command) > _SMALL_ENTRY:
+            self._commit_held_until = -math.inf
         result = self._results[self._raft.append(command)] = self._loop.create_future()
         self._wake()
         return result
@@ -285,44 +297,75 @@ class Engine:
 
     def _post(self, event: Callable[[], None]) -> None:
         self._inbox.append(event)
-        self._work.set()
+        self._wake()
 
     def _wake(self) -> None:
-        self._work.set()
+        if not self._is_step_pending:
+            self._is_step_pending = True
+            self._loop.call_soon(self._run_step, context=self._context)
 
     async def _step_when_due(self) -> None:
-        while True:
-            self._work.clear()
-            self._step()
-            self._set_timer()
-            await (asyncio.sleep(0) if self._work.is_set() else self._work.wait())
+        """Run steps until one fails. They are callbacks, which cost less than waking a task for each."""
+        self._context = contextvars.copy_context()
+        self._run_step()
+        await self._failure
+
+    def _run_step(self) -> None:
+        if not self._failure.done():
+            self._is_step_pending = False
+            try:
+                self._step()
+                self._set_timer()
+            except BaseException as error:
+                self._failure.set_exception(error)
 
     def _step(self) -> None:
         inbox, self._inbox = self._inbox, []
         for event in inbox:
             event()
         if self._core.is_leader and (self._raft.has_updates() or self._wants_round()):
-            self._raft.broadcast()
-            self._flush(only=Append)  # Sending entries promises nothing, so followers can sync in parallel.
+            self._broadcast()
         self._writer.save()
         if self._has_use_for_tick():
             self._raft.tick()
             self._quorum_check_due = self._now() + self.settings.heartbeat / 3
-        self._writer.save()
+            self._writer.save()
         self._flush()
-        if self._led_term is not None and not (self._core.is_leader and self._led_term == self.term):
+        if self._led_term is not None and not (self._core.is_leader and self._led_term == self._log.term):
             self._end_leadership()
-        applied = self._machine.index
-        self._apply()
-        self._answer_recorded()
+        if (applied := self._machine.index) < self._log.commit:
+            self._apply()
+        if self._unrecorded:
+            self._answer_recorded()
         if self._core.is_leader and self._machine.index > applied:
-            is_about_raft = applied < max(self._log.voters_index, self._core.term_start)
-            delay = min(self.notice_delay(), COMMIT_NOTICE) if is_about_raft else self.notice_delay()
-            self._core.heartbeat_due = min(self._core.heartbeat_due, self._now() + delay)
+            self._schedule_commit_notice(applied)
         self._announce_role()
-        self._confirm_reads()
+        if self._reads:
+            self._confirm_reads()
         self._compactor.poll()
         self.stepped.fire()
+
+    def _broadcast(self) -> None:
+        """Send the followers their next entries, which promises nothing, so that they can sync in parallel.
+
+        While small entries follow each other closely, only every few carry the commit index. A follower then applies
+        several at once, which takes it far less time than one by one.
+        """
+        if (now := self._now()) >= self._commit_held_until or self._reads:
+            self._commit_held_until = math.inf
+            self._raft.broadcast()
+        else:
+            self._raft.broadcast(announces_commit=False)
+            if self._core.announced_commit < self._log.commit:
+                self._core.heartbeat_due = now + COMMIT_NOTICE
+        self._flush(only=Append)
+
+    def _schedule_commit_notice(self, applied: int) -> None:
+        """Decide when the followers hear that the entries after `applied` have committed."""
+        is_about_raft = applied < max(self._log.voters_index, self._core.term_start)
+        delay, now = min(self.notice_delay(), COMMIT_NOTICE) if is_about_raft else self.notice_delay(), self._now()
+        self._core.heartbeat_due = min(self._core.heartbeat_due, now + delay)
+        self._commit_held_until = min(self._commit_held_until, now + min(delay, COMMIT_NOTICE))
 
     def _has_use_for_tick(self) -> bool:
         """Whether a tick could commit an entry, act on a timer or notice a lost quorum. Most steps need no tick."""
@@ -331,8 +374,9 @@ class Engine:
         return bool(self._now() >= self._core.election_due)
 
     def _flush(self, only: type[Message] | None = None) -> None:
-        messages = self._raft.take_messages(only)
-        for peer, message in sorted(messages, key=lambda each: each[0]):  # A fixed order keeps simulations exact.
+        for peer, message in sorted(
+            self._raft.take_messages(only), key=_PEER
+        ):  # A fixed order keeps simulations exact.
             self._send(peer, message)
 
     def _apply(self) -> None:
@@ -359,8 +403,7 @@ class Engine:
         A user's command may be edited later, so its result is acknowledged only once a replay could be checked against
         it.
         """
-        if self._unrecorded:
-            self._writer.save()
+        self._writer.save()
         while self._unrecorded and self._unrecorded[0][0] <= self._writer.recorded_index:
             index, result = self._unrecorded.popleft()
             settle(self._results.pop(index), result)
@@ -370,20 +413,19 @@ class Engine:
         return bool(self._reads and self._reads[0][0] > self._core.round)
 
     def _confirm_reads(self) -> None:
-        if self._reads:
-            confirmed = self._raft.confirmed_round()
-            while self._reads and self._reads[0][0] <= confirmed:
-                _, index, waiter = self._reads.popleft()
-                settle(waiter, index)
-            if self._wants_round():
-                self._wake()
+        confirmed = self._raft.confirmed_round()
+        while self._reads and self._reads[0][0] <= confirmed:
+            _, index, waiter = self._reads.popleft()
+            settle(waiter, index)
+        if self._wants_round():
+            self._wake()
 
     def _announce_role(self) -> None:
         if self._core.is_leader and self._led_term is None:
             self._led_term = self.term
             self._wake()  # A lone voter commits its first entry in the next tick.
         self.leading = self._core.is_leader and self._machine.index >= self._core.term_start
-        role = (self.term, self.leader, self.leading, self.voters)
+        role = (self._log.term, self._core.leader, self.leading, self._log.voters)
         if role != self._role:
             if self._role and role[:2] != self._role[:2]:
                 logger.info("the leader changed", term=self.term, leader=self.leader)

@@ -64,8 +64,9 @@ class Log:
     @property
     def is_synced(self) -> bool:
         """Whether the disk has the whole log and hard state, apart from the commit index, which can be learnt again."""
-        has_entries = self.synced_index == self.last_index == self._saved.last_index
-        return has_entries and self.term_is_synced and self.snapshot_is_synced
+        saved = self._saved
+        has_entries = self.synced_index == self.last_index == saved.last_index
+        return has_entries and self.term == saved.term and self.vote == saved.vote and self.snapshot is saved.snapshot
 
     @property
     def snapshot_is_synced(self) -> bool:
@@ -99,8 +100,8 @@ class Log:
             raise IndexError(f"entry {entry[1]} does not follow the log's last, {self.last_index}")
         self.entries.append(entry)
         self.last_index += 1
-        self.growth += weight(entry)
-        self.unsaved += weight(entry)
+        self.growth += (size := weight(entry))
+        self.unsaved += size
         if entry[0][:1] == VOTERS:
             self._changes.append((entry[1], msgspec.msgpack.decode(entry[0][1:], type=tuple[str, ...])))
 

@@ -7,6 +7,7 @@ membership changes and `@replicated` dispatch are never used. This module only t
 import hashlib
 import importlib.util
 from collections.abc import Callable
+from functools import lru_cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from statemachine.raft.log import Log
 from statemachine.raft.messages import Append, Message, RequestVote, TimeoutNow, Vote
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage.interface import Entry
-from statemachine.runtime.concurrency import exact_clock
+from statemachine.runtime.concurrency import exact_time
 
 SOURCE_SHA256 = "e8bdf06797085d734df86e24ab4802fe87893dff77268565ec036f7ad4a1cfe4"
 _FOLLOWER, _CANDIDATE, _LEADER = range(3)
@@ -40,7 +41,7 @@ def load_pysyncobj() -> Any:
         )
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    vars(module)["monotonicTime"] = lambda: exact_clock()()
+    vars(module)["monotonicTime"] = exact_time
     return module
 
 
@@ -53,6 +54,9 @@ class _Member(str, Node):  # type: ignore[misc]
     @property
     def id(self) -> str:
         return str(self)
+
+
+_member = lru_cache(maxsize=64)(_Member)
 
 
 class _Journal:
@@ -132,6 +136,8 @@ class Core(SyncObj):  # type: ignore[misc]
         self._SyncObj__connectedToAnyone = may_campaign
         self._SyncObj__sendAppendEntries = broadcast
         self.round = 0
+        self.announced_commit = 0
+        """The commit index that this node, as the leader, tells its followers."""
         self.is_leader = self.is_candidate = False
         conf = SyncObjConf(
             autoTick=False,
@@ -203,7 +209,7 @@ class Core(SyncObj):  # type: ignore[misc]
             case TimeoutNow():
                 fields = {"type": "timeout_now"}
         fields["term"] = message.term
-        self._SyncObj__onMessageReceived(_Member(peer), fields)
+        self._SyncObj__onMessageReceived(_member(peer), fields)
 
     def _translate(self, peer: str, fields: dict[str, Any]) -> None:
         """Translate a message from PySyncObj into ours, and send it.
@@ -214,7 +220,9 @@ class Core(SyncObj):  # type: ignore[misc]
         match fields["type"]:
             case "append_entries":
                 previous = fields["prevLogIdx"], fields["prevLogTerm"]
-                self._send(peer, Append(fields["term"], self.round, *previous, fields["entries"], self._log.commit))
+                self._send(
+                    peer, Append(fields["term"], self.round, *previous, fields["entries"], self.announced_commit)
+                )
             case "request_vote":
                 self._send(peer, RequestVote(fields["term"], fields["last_log_term"], fields["last_log_index"]))
             case "response_vote":
@@ -223,6 +231,9 @@ class Core(SyncObj):  # type: ignore[misc]
     def _SyncObj__setState(self, state: int) -> None:
         self.is_leader, self.is_candidate = state == _LEADER, state == _CANDIDATE
         SyncObj._SyncObj__setState(self, state)
+
+    def _SyncObj__getCurrentLogIndex(self) -> int:
+        return self._log.last_index
 
     def _SyncObj__getEntries(self, index: int, count: int | None = None, for_message: int | None = None) -> list[Entry]:
         if for_message is None:

@@ -58,7 +58,13 @@ class Signal:
 def exact_clock() -> Callable[[], float]:
     """Return a function that reads the running loop's clock precisely. uvloop's `time` changes only once a turn."""
     loop = asyncio.get_running_loop()
-    return time.monotonic if type(loop).__module__.startswith("uvloop") else loop.time
+    return time.monotonic if type(loop).__module__ == "uvloop" else loop.time
+
+
+def exact_time() -> float:
+    """Read the `exact_clock` once."""
+    loop = asyncio.get_running_loop()
+    return time.monotonic() if type(loop).__module__ == "uvloop" else loop.time()
 
 
 def settle(future: "asyncio.Future[T]", result: T | Exception) -> None:

@@ -4,6 +4,7 @@ Each write gets a new revision, and can be conditional on a revision or on holdi
 first revision of the transaction that wrote it, which stands for the whole transaction in reads of the past.
 """
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -91,7 +92,7 @@ entries = journal.journalled(app.table("entries", StoredValue), lambda stored: l
 """The keys that are UTF-8."""
 binary_entries = journal.journalled(app.table("binary", StoredValue, key=bytes), lambda stored: len(stored.value))
 TABLES: tuple[Table[Any, StoredValue], ...] = entries, binary_entries
-BY_SESSION = tuple(table.index("session", lambda stored: stored.session) for table in TABLES)
+BY_SESSION = tuple(table.index("session", attrgetter("session")) for table in TABLES)
 
 
 def check_limits(key: str, value: bytes = b"") -> None:

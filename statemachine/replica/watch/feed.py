@@ -10,6 +10,8 @@ When a snapshot replaces the state, the writes in between are unknown. Every lis
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from statemachine.kernel import Table
@@ -18,6 +20,8 @@ from statemachine.runtime.concurrency import Signal, settle
 
 Listener = Callable[[TableChange | None], None]
 """A function that is called with each write to a table, or with None if the state was replaced. It must not raise."""
+
+_table_of = attrgetter("table")
 
 
 class ChangeFeed:
@@ -34,10 +38,11 @@ class ChangeFeed:
     def publish(self, index: int, changes: list[TableChange]) -> None:
         """Announce the writes of the entry at `index`."""
         self._index = index
-        for change in changes:
-            self._changed_at[change.table] = index
-            for listener in [*self._listeners[change.table]]:  # A listener may unsubscribe itself.
-                listener(change)
+        for table, run in groupby(changes, _table_of):
+            self._changed_at[table], listeners = index, self._listeners[table]
+            for change in run if listeners else ():
+                for listener in [*listeners]:  # A listener may unsubscribe itself.
+                    listener(change)
         self.applied.fire()
 
     def publish_snapshot(self, index: int) -> None:

@@ -3,6 +3,7 @@
 import pytest
 
 from statemachine.kernel.errors import Unavailable
+from statemachine.raft.engine import COMMIT_NOTICE
 from statemachine.raft.messages import Append, Appended
 from tests.errors import raises_code
 from tests.statemachine.raft.rig import values
@@ -175,3 +176,17 @@ def test_an_entry_of_an_unknown_kind_stops_a_node_and_is_never_skipped(new_rig):
 
     with raises_code("format_too_new"):
         rig.run()
+
+
+@pytest.mark.parametrize(("size", "is_each_announced"), [(1, False), (5000, True)])
+def test_close_small_entries_share_a_commit_notice_and_the_last_is_not_forgotten(new_rig, size, is_each_announced):
+    rig, announced = new_rig(), set()
+    rig.on_send = lambda _, message: announced.add(getattr(message, "commit", 0))
+
+    for value in values("x" * size, 40):
+        rig.write("a", value)
+        assert rig.run(1, rig.results[value].done)
+    rig.run(2 * COMMIT_NOTICE)
+
+    assert rig["b"].items == rig["c"].items == rig["a"].items
+    assert len(announced) >= 40 if is_each_announced else 2 < len(announced) < 30
