@@ -8,6 +8,8 @@ from pathlib import Path
 # Other projects on PyPI install packages with the same import names, which can overwrite or shadow ours.
 # For each package: the other project's name, and some text that only our `__init__.py` contains.
 _CLASHES = {"statemachine": ("python-statemachine", "connect_async"), "transports": ("transports", "raftctl's")}
+_YOUNG_OBJECTS = 20_000
+"""The garbage collector's first threshold. At Python's default, it would run many times during a command's imports."""
 
 
 def _find_package_clash() -> str | None:
@@ -30,8 +32,12 @@ def main() -> None:
     from raftctl.cli.root import main as run
 
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()
-    run()
+    try:
+        run()
+    finally:
+        gc.freeze()  # Otherwise Python would search every module for garbage as it exits.
 
 
 if __name__ == "__main__":

@@ -3,9 +3,14 @@
 The process reads a `DaemonConfig` as JSON from stdin, and writes its `Progress` to stdout as lines of JSON.
 """
 
+# ruff: noqa: E402
+
 import contextlib
+import gc
 import os
 import sys
+
+gc.disable()  # The imports create many objects but no garbage. `event_loop.run` enables the collector again.
 
 import msgspec
 from loguru import logger

@@ -1,6 +1,7 @@
 """Sets up the daemon's event loop, thread pool and garbage collector."""
 
 import asyncio
+import atexit
 import gc
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ def run(daemon: Coroutine[Any, Any, None]) -> None:
     """Run the coroutine to completion on uvloop."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS, *gc.get_threshold()[1:])
+    gc.enable()
+    atexit.register(gc.freeze)  # Otherwise Python would search the whole state for garbage as it exits.
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.get_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         runner.run(daemon)

@@ -100,9 +100,11 @@ class App:
         """
         if not (isinstance(record, type) and issubclass(record, Record)):
             raise Invalid(f"table {name} must hold a subclass of Record")
-        schemas.check(record, key)
+        is_built_in = f"{self.name}.".startswith(BUILT_IN_PREFIX)
+        if not is_built_in:  # A test checks the built-in tables, so that no process spends its start on them.
+            schemas.check(record, key)
         table = Table(f"{self.name}.{name}", record, key, sensitive=sensitive)
-        if not table.name.startswith(BUILT_IN_PREFIX):
+        if not is_built_in:
             table._reader_role = resolve_role(table.name, role, "reader")
         if version != 1 or upgrade or downgrade:
             from statemachine.kernel.versions.stored import Versions  # That module declares an app itself.

@@ -145,6 +145,8 @@ class Procedure(Generic[V, P, T]):
     @cached_property
     def signature(self) -> Signature:
         """The description of the parameters that managers compare, to check that they all decode a call alike."""
+        if self.name.startswith(BUILT_IN_PREFIX):  # A test checks their types, so their codecs can wait for a call.
+            return signature_of(self._arguments)
         try:
             _ = self._argument_codec
             return signature_of(self._arguments, returns_models=self._result_codec.has_models)

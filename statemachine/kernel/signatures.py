@@ -1,6 +1,7 @@
 """Describes a command's parameters, so that the leader can tell whether another manager's code will decode a call."""
 
 from collections.abc import Iterator
+from functools import cache
 from hashlib import blake2b
 from typing import Any
 
@@ -89,13 +90,18 @@ def signature_of(arguments: type[msgspec.Struct], *, returns_models: bool = Fals
                 texts.append(text)
             else:
                 optional.add((field.encode_name, _hash(text)))
-        for name in _DETAILS:
-            if (detail := getattr(part, name, None)) is not None:
+        for name in _details_of(part.__class__):
+            if (detail := getattr(part, name)) is not None:
                 texts.append(f"{name}={describe(detail, path, within)}")
         return texts if by_position else sorted(texts)
 
     required = describe(inspect.type_info(arguments), "", ()) + "->Model" * returns_models
     return Signature(_hash(required), tuple(sorted(optional)))
+
+
+@cache
+def _details_of(kind: type) -> list[str]:
+    return [name for name in _DETAILS if hasattr(kind, name)]
 
 
 def _tag(part: inspect.Type) -> object:

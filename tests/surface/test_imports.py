@@ -44,11 +44,11 @@ def test_importing_the_library_loads_nothing_heavy():
     ) == set()
 
 
-def test_a_daemon_does_not_load_the_token_library_at_its_start():
+def test_a_daemon_does_not_load_the_token_library_or_an_http_client_at_its_start():
     loaded = python("import raftctl.daemon.main, sys; print(*sys.modules)").stdout.split()
 
     assert "statemachine.replica.api.registry_tokens" in loaded
-    assert "jwt" not in loaded
+    assert {"jwt", "http.client"}.isdisjoint(loaded)
 
 
 def test_neither_the_daemon_nor_the_command_line_loads_h11_at_its_start():
@@ -66,7 +66,7 @@ def test_no_installer_or_pickler_is_loaded_before_it_is_used():
 
 
 def test_one_module_knows_pysyncobj():
-    assert sources_where(lambda source: "pysyncobj" in imported_packages(source)) == [
+    assert sources_where(lambda source: "pysyncobj" in source and "pysyncobj" in imported_packages(source)) == [
         "statemachine/raft/pysyncobj_adapter.py"
     ]
     assert sources_where(lambda source: "_SyncObj__" in source) == ["statemachine/raft/pysyncobj_adapter.py"]

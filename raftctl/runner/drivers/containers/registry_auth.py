@@ -6,10 +6,7 @@ resulting `Authorization` header.
 """
 
 import base64
-import http.client
 import ssl
-import urllib.error
-import urllib.request
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
@@ -37,6 +34,8 @@ class _Token(msgspec.Struct):
 
 def authorization(url: str, repository: str, login: Login) -> str:
     """Return the `Authorization` header for pulling from a repository of the registry at `url`. This blocks."""
+    import urllib.request  # Few daemons need Python's HTTP client, which is slow to import.
+
     basic = "Basic " + base64.b64encode(f"{login.username}:{login.password}".encode()).decode()
     scheme, _, details = _get(f"{url}/v2/", login, None)[0].partition(" ")
     if scheme.lower() != "bearer":
@@ -58,6 +57,10 @@ def authorization(url: str, repository: str, login: Login) -> str:
 
 def _get(url: str, login: Login, credentials: str | None) -> tuple[str, bytes]:
     """Return the challenge and the body of an answer. Without credentials, 401 is the expected answer."""
+    import http.client
+    import urllib.error
+    import urllib.request
+
     try:
         context, request = ssl.create_default_context(), urllib.request.Request(url)
         if login.authority:
