@@ -1,6 +1,7 @@
 """What every test shares: `async def` tests run on a loop of their own, and fuzzing is repeatable."""
 
 import asyncio
+import gc
 import inspect
 import sys
 
@@ -12,6 +13,16 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    gc.disable()  # Collecting the tests creates millions of objects that last for the whole run.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 @pytest.fixture(params=["lazy", "eager"] if sys.version_info >= (3, 12) else ["lazy"])

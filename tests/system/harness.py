@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import json
 import os
 import secrets
@@ -13,12 +14,23 @@ from pathlib import Path
 
 import statemachine as sm
 from raftctl.runner.task_directory import TaskDirectory
+from tests.system import fork_server
 from tests.system.processes import TIMEOUT, Family, eventually, is_alive
 
 __all__ = ["RAFTCTL", "TIMEOUT", "Cluster", "Node", "eventually", "is_alive"]
 
 RAFTCTL = Path(sys.executable).with_name("raftctl")
 _LOG_LINES = 40
+
+
+def _run(command, input, text, options):
+    """Run a command in a fork of the fork server, or in a new process if it needs more than a fork can be given."""
+    is_plain = command[0] == str(RAFTCTL) and "--foreground" not in command and options.keys() == {"env", "timeout"}
+    if is_plain and not input and (done := fork_server.run(command, **options)):
+        if text:
+            done.stdout, done.stderr = (io.TextIOWrapper(io.BytesIO(raw)).read() for raw in (done.stdout, done.stderr))
+        return done
+    return subprocess.run(command, capture_output=True, text=text, input=input if text else input or b"", **options)
 
 
 class Node:
@@ -37,8 +49,7 @@ class Node:
 
     def run(self, *args, code=0, input="", text=True, **options):
         """Run a command to its end, and require that exit code. None allows any."""
-        options = {"env": self.env, "timeout": TIMEOUT, "input": input if text else input or b"", **options}
-        done = subprocess.run(self.command(*args), capture_output=True, text=text, **options)
+        done = _run(self.command(*args), input, text, {"env": self.env, "timeout": TIMEOUT, **options})
         assert code in (None, done.returncode), f"{args} on {self.name} exited {done.returncode}:\n{done.stderr}"
         assert "Traceback" not in str(done.stderr), done.stderr
         return done

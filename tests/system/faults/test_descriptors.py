@@ -75,9 +75,9 @@ def test_extra_clients_are_refused_and_told_why_and_the_daemon_goes_on(cluster, 
         where = {"credentials": add_user(early, "reader", tmp_path)[1]} if remote else {"data_dir": manager.data_dir}
         invites, before = [early.nodes.invite(role=role) for role in ("runner", "manager")], snapshots(manager)
 
-        refused = crowd.connect(1500, **where)
+        refused = crowd.connect(1100, **where)
 
-        assert 1200 < len(refused) < 1500
+        assert 800 < len(refused) < 1100
         assert all(map(names_the_limit, refused))
         with early.lock("held", ttl=2) as held:  # Its renewals dial only now.
             time.sleep(3)
