@@ -134,7 +134,10 @@ class Engine:
 
     def payloads(self) -> Iterator[bytes]:
         """Yield the payloads that the log holds now, including those that it keeps only to send to a follower."""
-        return filter(None, map(payload_of, self._log.since(self._log.first_index + 1)))
+        index, last = 0, self._log.last_index
+        while (index := max(index, self._log.first_index) + 1) <= min(last, self._log.last_index):
+            if payload := payload_of(self._log.read(index)):
+                yield payload
 
     async def compact_through(self, index: int) -> None:
         """Take a snapshot if need be, and return once the log has no entry up to a committed `index`."""
@@ -335,6 +338,7 @@ class Engine:
             self._end_leadership()
         if (applied := self._machine.index) < self._log.commit:
             self._apply()
+            self._log.evict(self._machine.index, self.settings.resident_bytes)
         if self._unrecorded:
             self._answer_recorded()
         if self._core.is_leader and self._machine.index > applied:
@@ -383,7 +387,7 @@ class Engine:
         until = self._now() + APPLY_SLICE
         while self._machine.index < self._log.commit:
             index = self._machine.index + 1
-            result = self._machine.apply(payload_of(self._log.at(index)))
+            result = self._machine.apply(payload_of(self._log.read(index)))
             within = math.inf
             if self._machine.ran_user_code and index in self._results:
                 self._unrecorded.append((index, result))

@@ -1,15 +1,21 @@
-"""The Raft log in memory, with the term, the vote and the voters. `LogWriter` saves its changes to disk."""
+"""The Raft log in memory, with the term, the vote and the voters. `LogWriter` saves its changes to disk.
+
+The log may grow to a good part of the state's size, so only its latest commands stay in memory. An older entry is a
+stub, which has its index and its term. Its command is read from the disk for a replay or a lagging follower.
+"""
 
 import msgspec
 
-from statemachine.raft.storage.interface import NO_OP, VOTERS, Entry, HardState, Snapshot, Storage
+from statemachine.raft.storage.interface import NO_OP, STUB, VOTERS, Entry, HardState, Snapshot, Storage, stub_of
 
 _ENTRY_OVERHEAD = 200
+_READ_AHEAD = 2**20
 
 
 def weight(entry: Entry) -> int:
-    """Estimate the bytes that an entry takes in memory."""
-    return len(entry[0]) + _ENTRY_OVERHEAD
+    """Estimate the bytes that an entry takes in memory, or would take if it were not a stub."""
+    command = entry[0]
+    return (int.from_bytes(command[1:]) if command[:1] == STUB else len(command)) + _ENTRY_OVERHEAD
 
 
 class Log:
@@ -21,7 +27,11 @@ class Log:
     """The index just before the entries that can be sent to a follower. Only its term is known."""
     last_index: int
     growth: int
-    """The estimated bytes of memory that the entries after the snapshot take."""
+    """The weight of the entries after the snapshot."""
+    resident: int
+    """The weight of the entries after the snapshot and after the last stub."""
+    _last_stub: int
+    """The index after which no entry is a stub."""
     unsaved = 0
     """The estimated bytes of memory that the entries which are not yet on disk take."""
     save_seconds = 0.0
@@ -30,12 +40,15 @@ class Log:
     """Each membership change since the snapshot: its index, and the voters from then on."""
 
     def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._read_ahead: dict[int, Entry] = {}
         self._saved, entries = storage.load()
         self.term, self.vote, self.commit = self._saved.term, self._saved.vote, self._saved.commit
         self.snapshot = self._saved.snapshot
         self._restart_at(self.snapshot)
         for entry in entries:
             self.append(entry)
+        self._last_stub, self.resident = self.last_index if entries else 0, 0
         self.synced_index = self.last_index
         """The last index up to which the disk is known to agree with this log."""
         self._saving_index = self.last_index
@@ -76,11 +89,32 @@ class Log:
         return self.at(index)[2] if self.first_index <= index <= self.last_index else None
 
     def at(self, index: int) -> Entry:
+        """Return an entry, which may be a stub."""
         if (position := index - self.first_index) < 0:
             raise IndexError(f"entry {index} is before the log's first, {self.first_index}")
         return self.entries[position]
 
+    def read(self, index: int) -> Entry:
+        """Return an entry with its command, reading that from the disk if need be."""
+        entry = self.at(index)
+        if index > self._last_stub or entry[0][:1] != STUB:
+            return entry
+        if (found := self._read_ahead.pop(index, None)) is None or found[2] != entry[2]:
+            found, *later = self._storage.read_entries(index, _READ_AHEAD)
+            self._read_ahead = {each[1]: each for each in later}
+        assert found[1:] == entry[1:]
+        return found
+
+    def evict(self, through: int, keep: int) -> None:
+        """Make stubs of the oldest entries up to `through` that are on disk, until `keep` bytes of others are left."""
+        index, through = max(self._last_stub, self.snapshot.index), min(through, self.synced_index)
+        while self.resident > keep and index < through:
+            self._last_stub = index = index + 1
+            self.resident -= weight(entry := self.at(index))
+            self.entries[index - self.first_index] = stub_of(entry)
+
     def since(self, index: int, count: int | None = None) -> list[Entry]:
+        """Return the entries from `index` on, which may be stubs."""
         start = index - self.first_index
         return [] if start < 0 else self.entries[start : None if count is None else start + count]
 
@@ -88,11 +122,10 @@ class Log:
         """Return the entries from `index` on that fit in `room` bytes. The first is always returned."""
         entries: list[Entry] = []
         for position in range(index, self.last_index + 1):
-            entry = self.at(position)
-            room -= weight(entry)
+            room -= weight(self.at(position))
             if room < 0 and entries:
                 break
-            entries.append(entry)
+            entries.append(self.read(position))
         return entries
 
     def append(self, entry: Entry) -> None:
@@ -101,6 +134,7 @@ class Log:
         self.entries.append(entry)
         self.last_index += 1
         self.growth += (size := weight(entry))
+        self.resident += size
         self.unsaved += size
         if entry[0][:1] == VOTERS:
             self._changes.append((entry[1], msgspec.msgpack.decode(entry[0][1:], type=tuple[str, ...])))
@@ -110,6 +144,8 @@ class Log:
         if index <= self.commit:
             raise IndexError(f"entry {index} has committed, so it cannot be dropped")
         self.growth -= sum(map(weight, self.since(index)))
+        self.resident -= sum(map(weight, self.since(max(index, self._last_stub + 1))))
+        self._last_stub = min(self._last_stub, index - 1)
         del self.entries[index - self.first_index :]
         self.last_index = self.entries[-1][1]
         self._changes = [change for change in self._changes if change[0] < index]
@@ -122,15 +158,17 @@ class Log:
     def rebase(self, snapshot: Snapshot, keep_from: int) -> None:
         """Make the log start from a newer snapshot.
 
-        If the log agrees with the snapshot, the entries from `keep_from` on are kept. Otherwise all entries are
-        dropped.
+        If the log agrees with the snapshot, the entries from `keep_from` on are kept, except for stubs that it covers,
+        as the disk will lose their commands. Otherwise all entries are dropped.
         """
         if self.term_at(snapshot.index) == snapshot.term:
+            keep_from = max(keep_from, min(self._last_stub, snapshot.index))
             del self.entries[: max(0, keep_from - self.first_index)]
             self.first_index = self.entries[0][1]
             later = [change for change in self._changes if change[0] > snapshot.index]
             self._changes = [(snapshot.index, snapshot.voters), *later]
             self.growth = sum(map(weight, self.since(snapshot.index + 1)))
+            self.resident = sum(map(weight, self.since(max(snapshot.index, self._last_stub) + 1)))
         else:
             self._distrust_disk_after(self.commit)
             self._restart_at(snapshot)
@@ -159,5 +197,5 @@ class Log:
     def _restart_at(self, snapshot: Snapshot) -> None:
         self.entries = [(NO_OP, snapshot.index, snapshot.term)]
         self.first_index = self.last_index = snapshot.index
-        self.growth = 0
+        self.growth = self.resident = self._last_stub = 0
         self._changes = [(snapshot.index, snapshot.voters)]

@@ -31,14 +31,14 @@ async def replay(log: Log, machine: Fsm, recorded: Mapping[int, str], through: i
             verified = machine.index
         if machine.index >= through:
             return
-        machine.apply(payload_of(log.at(machine.index + 1)))
+        machine.apply(payload_of(log.read(machine.index + 1)))
         if clock() > pause_at:
             await asyncio.sleep(0)
             pause_at = clock() + APPLY_SLICE
 
 
 def _refusal(log: Log, machine: Fsm, verified: int) -> Diverged:
-    payloads = list(filter(None, map(payload_of, log.since(verified + 1, machine.index - verified))))
+    payloads = list(filter(None, map(payload_of, map(log.read, range(verified + 1, machine.index + 1)))))
     if not payloads:
         return Diverged(
             f"this node's snapshot differs from the other managers' state.\nTo repair it, {_REJOIN}.",

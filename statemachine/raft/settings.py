@@ -25,6 +25,8 @@ class Settings:
     """The most entries that may be uncommitted at once. Further proposals wait, and then share one entry."""
     compaction_bytes: int = 32 * 2**20
     """The growth of the log, in bytes, at which it is compacted. Half the state's size applies if that is more."""
+    resident_bytes: int = 8 * 2**20
+    """The bytes of the latest applied entries that stay in memory. Older ones are read from the disk when needed."""
     erasure_delay: float = 1.0
     """How long the snapshot that erases a removed secret waits, so that a burst of removals shares it."""
     erasure_interval: float = 10.0

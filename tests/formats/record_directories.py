@@ -81,6 +81,6 @@ async def replayed(raft):
     with contextlib.closing(DiskStorage(raft)) as storage:
         log = Log(storage)
         store.adopt(await snapshots.read_own(storage, log.snapshot.index, store.loader()), log.snapshot.index)
-    for entry in log.since(log.snapshot.index + 1):
-        store.apply(payload_of(entry))
+        for index in range(log.snapshot.index + 1, log.last_index + 1):
+            store.apply(payload_of(log.read(index)))
     return [store.index, store.state.digest]

@@ -18,7 +18,6 @@ from statemachine.raft.storage.disk import DiskStorage
 from statemachine.runtime import files
 
 _COPY_BYTES = 4 * 2**20
-_ENTRIES_PER_SAVE = 1024
 
 
 def current(directory: Path) -> Path:
@@ -53,7 +52,7 @@ def convert(directory: Path, old: Key | None, new: Key | None) -> None:
 
 
 def _copy(source: DiskStorage, copy: DiskStorage) -> None:
-    head, entries = source.load()
+    head, _ = source.load()
     if index := head.snapshot.index:
         offset, is_complete = 0, False
         while not is_complete:
@@ -64,6 +63,7 @@ def _copy(source: DiskStorage, copy: DiskStorage) -> None:
             copy.write_draft(offset, data)
             offset, is_complete = offset + len(data), len(data) < _COPY_BYTES
         copy.publish_draft(index)
-    for start in range(0, len(entries), _ENTRIES_PER_SAVE):
-        copy.save(head, entries[start : start + _ENTRIES_PER_SAVE])
+    while index < head.last_index:
+        copy.save(head, entries := source.read_entries(index + 1, _COPY_BYTES)[: head.last_index - index])
+        index += len(entries)
     copy.save(head, [], list(source.load_digests().items()))

@@ -16,7 +16,7 @@ from statemachine.raft.storage import migration
 from statemachine.raft.storage.errors import damaged, explained, using
 from statemachine.raft.storage.interface import Digest, Entry, HardState
 from statemachine.raft.storage.log_file import LogFile, Save
-from statemachine.runtime import files
+from statemachine.runtime import files, green
 from statemachine.runtime.threads import Worker
 
 _KEY_CHECK = "log.salt"
@@ -49,6 +49,8 @@ class DiskStorage:
         self._draft = directory / "snapshot.new"
         self._cipher = (Cipher.create(key) if key else None) if create else unlock(directory, filter(None, [key]))
         self._draft_encryptor: FileEncryptor | None = None
+        self._reading = green.native_lock()
+        """A lock that keeps the log's file from being replaced while entries are read from it."""
         with using(self._path), contextlib.ExitStack() as opened:
             if create:
                 directory.mkdir(mode=0o700)
@@ -82,6 +84,10 @@ class DiskStorage:
     def load(self) -> tuple[HardState, list[Entry]]:
         contents = self._read()
         return contents.head, contents.entries
+
+    def read_entries(self, index: int, size: int) -> list[Entry]:
+        with using(self._path), self._reading:
+            return self._log.read_entries(index, size)
 
     def load_digests(self) -> dict[int, str]:
         return dict(self._read().digests)
@@ -158,9 +164,10 @@ class DiskStorage:
 
     def _read(self) -> Save:
         with using(self._path):
-            contents = self._contents or self._log.read(self._log.offset_of(0), self._log.end)
-        assert contents is not None
-        return contents
+            if self._contents is None:
+                with contextlib.closing(LogFile(self._path, self._cipher)) as log:
+                    return log.recover(self._saves)
+        return self._contents
 
     def _copy_from(self, start: int, new: LogFile) -> int:
         """Copy the log's records from an offset on to a new file, and return the offset at which they ended."""
@@ -172,7 +179,8 @@ class DiskStorage:
         """Complete a copy of the log, and make it the log. This runs between two saves."""
         self._copy_from(copied, new)
         new.path = new.path.replace(self._path)
-        self._log, self._is_name_synced = new, False
+        with self._reading:
+            self._log, self._is_name_synced = new, False
         self._sync_name()
 
     def _sync_name(self) -> None:

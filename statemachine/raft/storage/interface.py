@@ -15,6 +15,14 @@ Digest = tuple[int, str]
 """An entry's index, and the state's digest once that entry was applied. An empty digest erases the recorded one."""
 
 REGULAR, NO_OP, VOTERS = b"\x00", b"\x01", b"\x02"
+STUB = b"\xff"
+"""The kind of an entry in memory whose command is only on disk. It is never saved or sent."""
+
+
+def stub_of(entry: Entry) -> Entry:
+    """Return a regular entry with its command replaced by that command's size. Any other is returned as it is."""
+    command, index, term = entry
+    return (STUB + len(command).to_bytes(4), index, term) if command[:1] == REGULAR else entry
 
 
 def payload_of(entry: Entry) -> bytes | None:
@@ -62,7 +70,10 @@ class Storage(Protocol):
         """Whether the disk still holds entries that the saved snapshot covers."""
 
     def load(self) -> tuple[HardState, list[Entry]]:
-        """Return the hard state and the entries after its snapshot. Everything returned is durable."""
+        """Return the hard state and the entries after its snapshot, as `stub_of` gives them. All are durable."""
+
+    def read_entries(self, index: int, size: int) -> list[Entry]:
+        """Return about `size` bytes of the saved entries from `index` on, which the saved snapshot must not cover."""
 
     def load_digests(self) -> dict[int, str]:
         """Return the saved digests by index. Those from before the snapshot may be missing."""

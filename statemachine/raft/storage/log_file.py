@@ -17,7 +17,7 @@ import os
 import shutil
 import struct
 import zlib
-from bisect import bisect_left
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from statemachine.kernel.errors import require_format
 from statemachine.kernel.pages import in_pages
 from statemachine.protocol.encryption import Cipher
 from statemachine.raft.storage.errors import damaged
-from statemachine.raft.storage.interface import Digest, Entry, HardState
+from statemachine.raft.storage.interface import Digest, Entry, HardState, stub_of
 from statemachine.runtime.reserve import reserve
 
 FORMAT = 2
@@ -66,7 +66,7 @@ _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Sav
 class LogFile:
     """An open log file. Call `start` for an empty one, or `recover` for an existing one, before anything else.
 
-    One thread may append while another reads. A failure of the disk is raised as `OSError`.
+    One thread may append while others read. A failure of the disk is raised as `OSError`.
     """
 
     def __init__(self, path: Path, cipher: Cipher | None, *, create: bool = False) -> None:
@@ -75,9 +75,8 @@ class LogFile:
         """The offset after the last record that is durable."""
         self.first_index: int | None = None
         """The lowest index of any entry in the file, or None if there is no entry."""
-        self._highest_index = 0
-        self._starts = [(0, self.end)]
-        """The offsets of some records, each with the highest index that the log had before that record."""
+        self._offsets = 1, array("q")
+        """An index, and for each entry from that one on, the offset of the record that has its latest version."""
         self._marker = b""
         self._reserve = min(_RESERVE_BYTES, shutil.disk_usage(path.parent).total // _RESERVE_SHARE or _RESERVE_BYTES)
         self._reserved_at = math.inf
@@ -95,7 +94,7 @@ class LogFile:
         self._write(fields + zlib.crc32(fields).to_bytes(4), 0)
 
     def recover(self, least_saves: int) -> Save:
-        """Verify the file, find its end, and return all that it holds, which is then durable.
+        """Verify the file, find its end, and return all that it holds, with stubs for entries. All is then durable.
 
         The file is damaged if it has had fewer than `least_saves` saves. A damaged file is left as it is.
         """
@@ -107,7 +106,7 @@ class LogFile:
             for save, size in self._records(self.end, self._size):
                 last_start = self.end
                 self._advance(save, size)
-                yield save
+                yield Save(save.number, save.head, list(map(stub_of, save.entries)), save.digests)
 
         whole = _merged(saves())
         if whole is None or self._marker in os.pread(self.descriptor, self._size - self.end, self.end + 1):
@@ -158,9 +157,26 @@ class LogFile:
 
         return _merged(saves())
 
+    def read_entries(self, index: int, size: int) -> list[Entry]:
+        """Return the latest versions of the entries from `index` on that are in about `size` bytes of records."""
+        (first, offsets), entries = self._offsets, list[Entry]()
+        start = offset = offsets[index - first]
+        for save, length in self._records(start, self.end):
+            entries += [
+                entry
+                for entry in save.entries
+                if entry[1] >= index and offset in offsets[entry[1] - first : entry[1] - first + 1]
+            ]
+            if (offset := offset + length) - start >= size:
+                break
+        if not entries:
+            raise damaged(self.path, "a record fails its checksum")
+        return entries
+
     def offset_of(self, index: int) -> int:
-        """Return the offset of a record before which there is no entry or digest at `index` or later."""
-        return self._starts[max(0, bisect_left(self._starts, (index, 0)) - 1)][1]
+        """Return the offset of a record before which there is no entry or digest that counts, at `index` or later."""
+        first, offsets = self._offsets
+        return offsets[min(index - first, len(offsets) - 1)] if offsets and index >= first else _HEADER_BYTES
 
     def top_up_reserve(self) -> None:
         reserve(self.descriptor, self._size, self._reserve)
@@ -180,21 +196,27 @@ class LogFile:
 
     def _records(self, offset: int, end: int) -> Iterator[tuple[Save, int]]:
         """Yield each record from `offset` on with its size, until `end` or a record that is not whole."""
-        with open(self.descriptor, "rb", buffering=_GROWTH_BYTES, closefd=False) as file:
-            file.seek(offset)
-            while offset + _RECORD.size <= end:
-                marker, length, checksum = _RECORD.unpack(file.read(_RECORD.size))
-                if marker != self._marker or offset + _RECORD.size + length > end:
-                    return
-                place, body = self._place(offset), file.read(length)
-                if zlib.crc32(body, zlib.crc32(place)) != checksum:
-                    return
-                try:
-                    save = _decode(self._cipher.decrypt(place, body) if self._cipher else body)
-                except (ValueError, msgspec.DecodeError) as error:
-                    raise damaged(self.path, f"a record cannot be read: {error}") from None
-                yield save, _RECORD.size + length
-                offset += _RECORD.size + length
+        chunk, chunk_start = b"", offset
+
+        def take(start: int, size: int) -> bytes:
+            nonlocal chunk, chunk_start
+            if start + size > chunk_start + len(chunk):
+                chunk, chunk_start = os.pread(self.descriptor, max(size, _GROWTH_BYTES), start), start
+            return chunk[start - chunk_start : start - chunk_start + size]
+
+        while (body_start := offset + _RECORD.size) <= end:
+            marker, length, checksum = _RECORD.unpack(take(offset, _RECORD.size).ljust(_RECORD.size))
+            if marker != self._marker or body_start + length > end:
+                return
+            place, body = self._place(offset), take(body_start, length)
+            if zlib.crc32(body, zlib.crc32(place)) != checksum:
+                return
+            try:
+                save = _decode(self._cipher.decrypt(place, body) if self._cipher else body)
+            except (ValueError, msgspec.DecodeError) as error:
+                raise damaged(self.path, f"a record cannot be read: {error}") from None
+            yield save, _RECORD.size + length
+            offset = body_start + length
 
     def _place(self, offset: int) -> bytes:
         return self._marker + offset.to_bytes(8)
@@ -205,11 +227,12 @@ class LogFile:
 
     def _advance(self, save: Save, size: int) -> None:
         """Take note of a durable record at the file's end."""
-        if self.end - self._starts[-1][1] >= _GROWTH_BYTES:
-            self._starts.append((self._highest_index, self.end))
-        if save.entries and (self.first_index is None or save.entries[0][1] < self.first_index):
-            self.first_index = save.entries[0][1]
-        self._highest_index = max(self._highest_index, save.head.last_index)
+        if save.entries:
+            (first, offsets), index = self._offsets, save.entries[0][1]
+            if not first <= index <= first + len(offsets):  # A snapshot from the leader has replaced the log.
+                first, offsets = self._offsets = index, array("q")
+            offsets[index - first :] = array("q", [self.end] * len(save.entries))
+            self.first_index = min(index, self.first_index or index)
         self.end += size
 
 

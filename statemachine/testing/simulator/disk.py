@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from statemachine.kernel.errors import DiskFull, StorageError
-from statemachine.raft.storage.interface import Digest, Entry, HardState
+from statemachine.raft.storage.interface import Digest, Entry, HardState, stub_of
 from statemachine.replica.block_storage import MemoryBlocks
 from statemachine.runtime.concurrency import settle
 
@@ -59,7 +59,10 @@ class SimulatedStorage:
         return self.disk.needs_erasure
 
     def load(self) -> tuple[HardState, list[Entry]]:
-        return self.disk.head, [entry for _, entry in sorted(self.disk.entries.items())]
+        return self.disk.head, [stub_of(entry) for _, entry in sorted(self.disk.entries.items())]
+
+    def read_entries(self, index: int, size: int) -> list[Entry]:
+        return [self.disk.entries[each] for each in range(index, min(index + 2, self.disk.head.last_index) + 1)]
 
     def load_digests(self) -> dict[int, str]:
         return dict(self.disk.digests)

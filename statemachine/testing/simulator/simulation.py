@@ -79,7 +79,8 @@ def _settings(random: Random) -> Settings:
         message_bytes=random.choice([1, 1000, 2**20]),
         window_bytes=random.choice([1, 2000, 2**22]),
         max_uncommitted=random.choice([1, 4, 16]),
-        compaction_bytes=random.choice([4000, 12_000, 2**23]),
+        compaction_bytes=(compaction_bytes := random.choice([4000, 12_000, 2**23])),
+        resident_bytes=min(compaction_bytes // 4, 2000),
         chunk_bytes=random.choice([400, 2**20]),
     )
 

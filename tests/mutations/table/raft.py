@@ -12,6 +12,18 @@ DISK, LOG_FILE = "raft/storage/disk.py", "raft/storage/log_file.py"
 
 MUTATIONS = [
     Mutation(
+        "test_a_follower_gets_a_snapshot_for_commands_that_are_neither_in_memory_nor_on_disk",
+        LOG,
+        "max(keep_from, min(self._last_stub, snapshot.index))",
+        "keep_from",
+    ),
+    Mutation(
+        "test_any_saves_erasures_and_restarts_leave_what_the_simulated_disk_has",
+        LOG_FILE,
+        " and offset in offsets[entry[1] - first : entry[1] - first + 1]",
+        "",
+    ),
+    Mutation(
         "test_an_erasure_leaves_no_trace_of_covered_or_truncated_entries_and_keeps_the_rest",
         LOG_FILE,
         "if index > covered]",

@@ -159,3 +159,29 @@ def test_the_engine_neither_forks_nor_starts_a_thread(new_rig, monkeypatch):
 
     assert rig.disks["a"].head.snapshot.index > 1
     assert threading.active_count() <= threads
+
+
+def test_old_commands_leave_memory_and_a_follower_that_is_behind_gets_them_from_the_disk(new_rig):
+    rig, written = new_rig(resident_bytes=3000), values("x" * 1000, 30)
+    rig.crash("c")
+    rig.commit("a", *written)
+    assert 2000 < sum(len(entry[0]) for entry in rig["a"].engine._log.entries) < 3000
+
+    rig.start("c")
+
+    assert rig.run(5, lambda: rig["c"].items == rig["a"].items)
+    assert rig.disks["c"].head.snapshot.index == 1
+
+
+def test_a_follower_gets_a_snapshot_for_commands_that_are_neither_in_memory_nor_on_disk(new_rig):
+    rig = new_rig(resident_bytes=0)
+    rig.commit("a", "first")
+    rig.hold("ac")
+    rig.commit("a", *values("held", 3))
+    rig["a"].loop.create_task(rig["a"].engine._compactor.compact())
+    rig.run()
+    rig.queues["ac"].clear()
+
+    rig.release("ac")
+
+    assert rig.run(5, lambda: rig["c"].items == rig["a"].items)

@@ -10,6 +10,7 @@ import pytest
 from statemachine.node.directory import DataDirectory
 from statemachine.node.encryption import EncryptionOptions, NodeEncryption
 from statemachine.raft.storage.disk import DiskStorage
+from tests.statemachine.raft.storage.test_disk import saved_in
 from tests.system.faults.disks import LoopDisk, SmallDisk
 from tests.system.faults.steps import is_killed_at
 from tests.system.stored_bytes import files_holding, new_key
@@ -25,7 +26,7 @@ def convert(path, options):
 
 def stored(path, key):
     with contextlib.closing(DiskStorage(path / "raft", key)) as storage:
-        head, entries = storage.load()
+        head, entries = saved_in(storage)
         return head, entries, storage.load_digests(), storage.read_snapshot(head.snapshot.index, 0, 2**24)
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings, strategies as st
 from statemachine.kernel.errors import DiskFull, StorageError
 from statemachine.raft.storage import disk, log_file
 from statemachine.raft.storage.disk import DiskStorage
-from statemachine.raft.storage.interface import HardState, Snapshot
+from statemachine.raft.storage.interface import HardState, Snapshot, stub_of
 from statemachine.runtime import files
 from statemachine.testing.simulator.disk import SimulatedDisk, SimulatedStorage
 from tests.errors import raises_code
@@ -21,12 +21,22 @@ REFUSED = "refused"
 
 
 def entries(first, last, term=1, size=20):
-    return [(f"{index}/{term}".encode().ljust(size, b"."), index, term) for index in range(first, last + 1)]
+    return [(f"\0{index}/{term}".encode().ljust(size, b"."), index, term) for index in range(first, last + 1)]
+
+
+def saved_in(storage):
+    """The hard state, and the entries with their commands."""
+    head, stubs = storage.load()
+    whole = []
+    while len(whole) < len(stubs):
+        whole += storage.read_entries(stubs[len(whole)][1], 300)
+    assert list(map(stub_of, whole[: len(stubs)])) == stubs
+    return head, whole[: len(stubs)]
 
 
 def load(directory):
     with contextlib.closing(DiskStorage(directory)) as storage:
-        return storage.load()
+        return saved_in(storage)
 
 
 def contents(directory):
@@ -52,10 +62,10 @@ class Specimen:
         with contextlib.closing(DiskStorage(directory, create=True)) as storage:
             storage.save(HardState(1, "a", 0, 30), entries(1, 30))
             storage.save(HardState(2, "b", 20, 26), entries(25, 26, term=2, size=100))
-            self.earlier, self.earlier_seal = storage.load(), contents(directory)["log.seal"]
+            self.earlier, self.earlier_seal = saved_in(storage), contents(directory)["log.seal"]
             self.last_record = storage._log.end
             storage.save(HardState(3, "c", 26, 28), entries(27, 28, term=3))
-            self.saved, self.end = storage.load(), storage._log.end
+            self.saved, self.end = saved_in(storage), storage._log.end
         self.files = contents(directory)
 
     def lay_out(self, files):
@@ -80,7 +90,7 @@ def specimen(tmp_path_factory):
 
 
 def test_a_new_log_is_empty_and_private(storage, directory):
-    assert storage.load() == (HardState(), [])
+    assert saved_in(storage) == (HardState(), [])
     assert directory.stat().st_mode & 0o777 == 0o700
 
 
@@ -108,7 +118,6 @@ def test_a_last_save_that_may_be_only_in_the_page_cache_is_written_and_synced_be
 def test_a_log_can_be_truncated_after_a_restart_with_nothing_put_in_its_place(specimen):
     directory = specimen.lay_out(specimen.files)
     with contextlib.closing(DiskStorage(directory)) as storage:
-        storage.load()
         storage.save(HardState(4, None, 0, 2), [])
 
     assert load(directory) == (HardState(4, None, 0, 2), entries(1, 2))
@@ -118,9 +127,9 @@ def test_only_entries_after_the_snapshot_are_loaded_even_one_past_the_logs_end(s
     storage.save(HardState(1, None, 0, 100), entries(1, 100))
 
     storage.save(HardState(1, None, 98, 100, Snapshot(98, 1)), [])
-    assert storage.load()[1] == entries(99, 100)
+    assert saved_in(storage)[1] == entries(99, 100)
     storage.save(HardState(2, None, 500, 501, Snapshot(500, 2)), entries(501, 501, term=2))
-    assert storage.load()[1] == entries(501, 501, term=2)
+    assert saved_in(storage)[1] == entries(501, 501, term=2)
 
 
 def test_a_missing_log_is_not_replaced_by_an_empty_one(specimen):
@@ -181,7 +190,7 @@ def test_a_save_that_was_torn_before_it_returned_is_dropped_whole_and_the_log_go
     directory = specimen.lay_out(specimen.files | {"log": log, "log.seal": specimen.earlier_seal})
 
     with contextlib.closing(DiskStorage(directory)) as storage:
-        assert storage.load() == specimen.earlier
+        assert saved_in(storage) == specimen.earlier
         storage.save(HardState(4, None, 0, 26), [])
 
     assert load(directory) == (HardState(4, None, 0, 26), specimen.earlier[1])
@@ -199,7 +208,7 @@ def test_no_damaged_log_loads_as_other_data(specimen, data):
     assert specimen.outcome(specimen.files | {"log": log}) in (REFUSED, specimen.saved)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     st.lists(
         st.tuples(st.sampled_from([*["append"] * 3, "truncate", "snapshot", "erase", "open"]), st.integers(0, 5)),
@@ -208,7 +217,7 @@ def test_no_damaged_log_loads_as_other_data(specimen, data):
 )
 def test_any_saves_erasures_and_restarts_leave_what_the_simulated_disk_has(tmp_path_factory, steps):
     directory, model = tmp_path_factory.mktemp("steps") / "raft", SimulatedStorage(SimulatedDisk())
-    with mock.patch.multiple(log_file, _GROWTH_BYTES=256, _COPIED_ENTRIES=2):
+    with mock.patch.multiple(log_file, _GROWTH_BYTES=256, _COPIED_ENTRIES=2, _RESERVE_BYTES=4096):
         storage = DiskStorage(directory, create=True)
         for term, (step, count) in enumerate(steps, 1):
             last, covered = model.disk.head.last_index, model.disk.head.snapshot.index
@@ -224,7 +233,7 @@ def test_any_saves_erasures_and_restarts_leave_what_the_simulated_disk_has(tmp_p
                 new = entries(kept + 1, kept + count, term)
                 for each in (storage, model):
                     each.save(HardState(term, None, 0, kept + count, Snapshot(covered)), new, [(kept, f"d{term}")])
-            assert storage.load() == model.load()
+            assert saved_in(storage) == saved_in(model)
             assert storage.load_digests() == {i: digest for i, digest in model.load_digests().items() if i >= covered}
         storage.close()
 

@@ -13,6 +13,7 @@ from statemachine.raft.storage.disk import DiskStorage
 from statemachine.raft.storage.interface import HardState, Snapshot
 from tests.errors import raises_code
 from tests.fuzzing import flipped
+from tests.statemachine.raft.storage.test_disk import saved_in
 
 KEY, OTHER = Key(os.urandom(32), "the.key"), Key(os.urandom(32), "other.key")
 HEAD = HardState(2, "a vote", 5, 5, Snapshot(2, 1, ("a voter",)))
@@ -33,7 +34,7 @@ def write(directory, key):
 
 def read(directory, key):
     with contextlib.closing(DiskStorage(directory, key)) as storage:
-        return storage.load(), storage.load_digests(), storage.read_snapshot(2, 0, 2**20)
+        return saved_in(storage), storage.load_digests(), storage.read_snapshot(2, 0, 2**20)
 
 
 def contents(directory):
@@ -135,7 +136,6 @@ def test_an_erasure_leaves_no_trace_of_covered_or_truncated_entries_and_keeps_th
         storage.save(head, kept, [(300, "at the snapshot")])
     with contextlib.closing(DiskStorage(directory)) as storage:
         assert storage.needs_erasure
-        storage.load()
         storage.save(head, [(b"<truncated>", 301, 1)])
         storage.save(head, kept)
         assert len(found(directory, b"<covered>", b"<truncated>")) == 2
@@ -146,4 +146,4 @@ def test_an_erasure_leaves_no_trace_of_covered_or_truncated_entries_and_keeps_th
         assert (directory / "log").stat().st_blocks * 512 >= 2**20
     with contextlib.closing(DiskStorage(directory)) as storage:
         assert not storage.needs_erasure
-        assert (storage.load(), storage.load_digests()) == ((head, kept), {300: "at the snapshot"})
+        assert (saved_in(storage), storage.load_digests()) == ((head, kept), {300: "at the snapshot"})
