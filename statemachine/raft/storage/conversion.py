@@ -64,6 +64,6 @@ def _copy(source: DiskStorage, copy: DiskStorage) -> None:
             offset, is_complete = offset + len(data), len(data) < _COPY_BYTES
         copy.publish_draft(index)
     while index < head.last_index:
-        copy.save(head, entries := source.read_entries(index + 1, _COPY_BYTES)[: head.last_index - index])
+        copy.save(head, entries := source.read_entries(index + 1, _COPY_BYTES))
         index += len(entries)
     copy.save(head, [], list(source.load_digests().items()))

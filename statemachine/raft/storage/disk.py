@@ -142,7 +142,7 @@ class DiskStorage:
                 new.start()
                 copied = old.offset_of(self._snapshot_index)
                 for _ in range(_COPY_PASSES):
-                    copied = self._copy_from(copied, new)
+                    copied = old.copy_to(new, copied, self._snapshot_index)
                 new.top_up_reserve()
                 self._worker.submit(self._switch_to, new, copied).result()
                 _free_in_steps(old.descriptor)
@@ -169,15 +169,9 @@ class DiskStorage:
                     return log.recover(self._saves)
         return self._contents
 
-    def _copy_from(self, start: int, new: LogFile) -> int:
-        """Copy the log's records from an offset on to a new file, and return the offset at which they ended."""
-        if saves := self._log.read(start, end := self._log.end):
-            new.append_in_parts(saves)
-        return end
-
     def _switch_to(self, new: LogFile, copied: int) -> None:
         """Complete a copy of the log, and make it the log. This runs between two saves."""
-        self._copy_from(copied, new)
+        self._log.copy_to(new, copied, self._snapshot_index)
         new.path = new.path.replace(self._path)
         with self._reading:
             self._log, self._is_name_synced = new, False

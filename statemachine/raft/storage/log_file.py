@@ -19,6 +19,7 @@ import struct
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 
 import msgspec
@@ -47,7 +48,7 @@ _RESERVE_BYTES, _RESERVE_SHARE = 64 * 2**20, 8
 
 The reserve is `_RESERVE_BYTES`, or the file system's size divided by `_RESERVE_SHARE` if that is less.
 """
-_COPIED_ENTRIES, _COPIED_BYTES = 4096, 4 * 2**20
+_PAGE_ITEMS, _PAGE_BYTES = 4096, 4 * 2**20
 
 
 class Save(msgspec.Struct, array_like=True, gc=False):
@@ -140,38 +141,26 @@ class LogFile:
 
     def append_in_parts(self, save: Save) -> None:
         """Add a save of any size as several records. That is not atomic, so it suits only a file that is not in use."""
-        for entries in in_pages(save.entries, lambda entry: len(entry[0]), _COPIED_ENTRIES, _COPIED_BYTES):
+        for entries in in_pages(save.entries, lambda entry: len(entry[0]), _PAGE_ITEMS, _PAGE_BYTES):
             self.append(Save(save.number, save.head, entries, ()))
         self.append(Save(save.number, save.head, [], save.digests))
 
-    def read(self, start: int, end: int) -> Save | None:
-        """Return what the durable records between two offsets come to, or None if there are none."""
+    def copy_to(self, other: "LogFile", start: int, covered: int) -> int:
+        """Add to another file what still counts of the records from an offset on, less the entries up to `covered`.
 
-        def saves() -> Iterator[Save]:
-            offset = start
-            for save, size in self._records(start, end):
-                offset += size
-                yield save
-            if offset != end:
-                raise damaged(self.path, "a record fails its checksum")
-
-        return _merged(saves())
+        Returns the offset at which the records ended.
+        """
+        end = self.end
+        for page in in_pages(self._current(start, end), itemgetter(1), _PAGE_ITEMS, _PAGE_BYTES):
+            entries = [entry for save, _ in page for entry in save.entries if entry[1] > covered]
+            digests = [digest for save, _ in page for digest in save.digests if digest[0] >= covered]
+            other.append(Save(page[-1][0].number, page[-1][0].head, entries, digests))
+        return end
 
     def read_entries(self, index: int, size: int) -> list[Entry]:
-        """Return the latest versions of the entries from `index` on that are in about `size` bytes of records."""
-        (first, offsets), entries = self._offsets, list[Entry]()
-        start = offset = offsets[index - first]
-        for save, length in self._records(start, self.end):
-            entries += [
-                entry
-                for entry in save.entries
-                if entry[1] >= index and offset in offsets[entry[1] - first : entry[1] - first + 1]
-            ]
-            if (offset := offset + length) - start >= size:
-                break
-        if not entries:
-            raise damaged(self.path, "a record fails its checksum")
-        return entries
+        """Return the entries from `index` on that are in about `size` bytes of records."""
+        page = next(in_pages(self._current(self.offset_of(index), self.end), itemgetter(1), _PAGE_ITEMS, size))
+        return [entry for save, _ in page for entry in save.entries if entry[1] >= index]
 
     def offset_of(self, index: int) -> int:
         """Return the offset of a record before which there is no entry or digest that counts, at `index` or later."""
@@ -193,6 +182,16 @@ class LogFile:
             raise damaged(self.path, "it is encrypted, and log.salt is missing")
         if self._cipher and not is_encrypted:
             raise damaged(self.path, "it is not encrypted, although it has a salt")
+
+    def _current(self, offset: int, end: int) -> Iterator[tuple[Save, int]]:
+        """Yield the durable records between two offsets with their sizes, less the entries that later ones dropped."""
+        for save, size in self._records(offset, end):
+            first, offsets = self._offsets
+            save.entries = [each for each in save.entries if offset in offsets[each[1] - first : each[1] - first + 1]]
+            yield save, size
+            offset += size
+        if offset != end:
+            raise damaged(self.path, "a record fails its checksum")
 
     def _records(self, offset: int, end: int) -> Iterator[tuple[Save, int]]:
         """Yield each record from `offset` on with its size, until `end` or a record that is not whole."""
@@ -233,6 +232,8 @@ class LogFile:
                 first, offsets = self._offsets = index, array("q")
             offsets[index - first :] = array("q", [self.end] * len(save.entries))
             self.first_index = min(index, self.first_index or index)
+        first, offsets = self._offsets
+        del offsets[max(0, save.head.last_index - first + 1) :]
         self.end += size
 
 

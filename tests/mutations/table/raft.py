@@ -20,13 +20,13 @@ MUTATIONS = [
     Mutation(
         "test_any_saves_erasures_and_restarts_leave_what_the_simulated_disk_has",
         LOG_FILE,
-        " and offset in offsets[entry[1] - first : entry[1] - first + 1]",
+        " if offset in offsets[each[1] - first : each[1] - first + 1]",
         "",
     ),
     Mutation(
         "test_an_erasure_leaves_no_trace_of_covered_or_truncated_entries_and_keeps_the_rest",
         LOG_FILE,
-        "if index > covered]",
+        " if entry[1] > covered]",
         "]",
     ),
     Mutation(
@@ -68,7 +68,7 @@ MUTATIONS = [
     Mutation(
         "test_saves_that_are_made_during_an_erasure_are_kept",
         DISK,
-        "        self._copy_from(copied, new)\n        new.path",
+        "        self._log.copy_to(new, copied, self._snapshot_index)\n        new.path",
         "        new.path",
     ),
     Mutation(

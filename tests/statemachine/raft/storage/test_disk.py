@@ -217,7 +217,7 @@ def test_no_damaged_log_loads_as_other_data(specimen, data):
 )
 def test_any_saves_erasures_and_restarts_leave_what_the_simulated_disk_has(tmp_path_factory, steps):
     directory, model = tmp_path_factory.mktemp("steps") / "raft", SimulatedStorage(SimulatedDisk())
-    with mock.patch.multiple(log_file, _GROWTH_BYTES=256, _COPIED_ENTRIES=2, _RESERVE_BYTES=4096):
+    with mock.patch.multiple(log_file, _GROWTH_BYTES=256, _PAGE_ITEMS=2, _RESERVE_BYTES=4096):
         storage = DiskStorage(directory, create=True)
         for term, (step, count) in enumerate(steps, 1):
             last, covered = model.disk.head.last_index, model.disk.head.snapshot.index
