@@ -114,13 +114,18 @@ class Journal:
         self.require(revision)
         return bisect_right(self.changes, revision, key=_revision)
 
-    def record(self, writes: list[TableChange], limit: Limits) -> None:
-        """Add the writes of one log entry. The journal is trimmed first, so that they are kept however large."""
+    def record(self, writes: list[TableChange], limit: Limits) -> list[TableChange]:
+        """Add the writes of one log entry, and return those that were dropped.
+
+        The journal is trimmed first, so that the new writes are kept however large.
+        """
+        dropped = []
         if self.size > limit.budget and self.size - self._size_of_oldest() > limit.budget:
-            self._drop(self._count_to_free(self.size - limit.budget + limit.budget // _TRIMMED_SHARE))
+            dropped += self._drop(self._count_to_free(self.size - limit.budget + limit.budget // _TRIMMED_SHARE))
         self.extend(writes)
         if limit.compacted_to > self.floor + 1:
-            self._drop_before(limit.compacted_to)
+            dropped += self._drop_before(limit.compacted_to)
+        return dropped
 
     def extend(self, writes: list[TableChange]) -> None:
         for change in writes:
@@ -133,12 +138,13 @@ class Journal:
         self._drop(len(self.changes))
         self.floor = floor
 
-    def _drop_before(self, revision: int) -> None:
+    def _drop_before(self, revision: int) -> list[TableChange]:
         """Drop the transactions that ended before a revision, so that a watch can still start at that one."""
         if (position := bisect_left(self.changes, revision, key=_revision)) < len(self.changes):
             revision = min(revision, self.changes[position].transaction)
-        self._drop(bisect_left(self.changes, revision, key=_transaction))
+        dropped = self._drop(bisect_left(self.changes, revision, key=_transaction))
         self.floor = max(self.floor, revision - 1)
+        return dropped
 
     def _size_of_oldest(self) -> int:
         if self._oldest_size is None:
@@ -153,14 +159,22 @@ class Journal:
                 return bisect_left(self.changes, change.transaction, key=_transaction)
         return len(self.changes)
 
-    def _drop(self, count: int) -> None:
+    def _drop(self, count: int) -> list[TableChange]:
+        dropped = self.changes[:count]
         if count:
             self.floor, self._oldest_size = self.changes[count - 1].revision, None
             self.size -= sum(self.sizes[:count])
             del self.changes[:count], self.sizes[:count]
+        return dropped
 
 
 def size_of(change: TableChange) -> int:
     """Return the memory that a write holds on to. Its new record is in the table, or is a later write's old one."""
     measure: Any = change.table._journal_size
     return _OVERHEAD + len(change.key) + (0 if change.old is None else int(measure(change.old)))
+
+
+def record_size(table: Table[K, R], record: R) -> int:
+    """Return the size of a journalled table's record."""
+    measure: Any = table._journal_size
+    return int(measure(record))

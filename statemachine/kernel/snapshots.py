@@ -1,6 +1,7 @@
 """Writes and reads the state as a series of small pages, so that the event loop can do other work in between."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import groupby, repeat
@@ -18,7 +19,7 @@ from statemachine.kernel.pages import in_pages
 from statemachine.kernel.records import encode
 from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.kernel.row_history import RowWrite, TableHistory
-from statemachine.kernel.state import State
+from statemachine.kernel.state import MAX_PACKED, State
 from statemachine.kernel.tables import Table, is_sensitive
 from statemachine.kernel.transaction import TableChange
 from statemachine.kernel.versions import stored
@@ -34,6 +35,7 @@ _ROW_HISTORY = "raftctl.row_history"
 _VERSION_MARK = "\0"
 """What stands between a table's name and its version in the name of a page, unless the version is 1."""
 _JOURNAL_PAGE_ROWS, _JOURNAL_PAGE_BYTES = 1024, 2**20
+_split_row = msgspec.msgpack.Decoder(tuple[msgspec.Raw, msgspec.Raw]).decode
 _stored_fields = attrgetter("key", "old", "revision", "transaction")
 
 
@@ -165,8 +167,8 @@ class Loader:
         """The first table whose rows this node's code would encode differently."""
         self._has_checked_fit = False
         self._floor: int | None = None
-        self._last_writes: dict[tuple[str, Any], TableChange] = {}
-        """The latest write to each key in the journal's pages so far."""
+        self._last_writes: defaultdict[str, dict[Any, TableChange]] = defaultdict(dict)
+        """By table, the latest write to each key in the journal's pages so far."""
 
     def feed(self, data: bytes) -> None:
         try:
@@ -225,8 +227,7 @@ class Loader:
             raise _schema_mismatch(name, error) from None
         self._hash_sum += (hash_sum := _hash_sum_of(table, page.rows))
         if table._versions is None and not self._mismatched_table and encode(rows) == encode(page.rows):
-            self._state.load(table, rows, hash_sum, sum(map(len, page.rows)))
-            self._unsorted = table
+            self._add_in_bulk(table, rows, page.rows, hash_sum)
             return
         self._sort()
         with _indexing(table):
@@ -235,11 +236,23 @@ class Loader:
         if self._hash_sum != self._state.hash_sum:
             self._mismatched_table = self._mismatched_table or name
 
+    def _add_in_bulk(self, table: Table[Any, Any], rows: list[Any], encoded: list[msgspec.Raw], hash_sum: int) -> None:
+        keys, records = list(map(itemgetter(0), rows)), list(map(itemgetter(1), rows))
+        packed = records
+        if table._journal_size:
+            pairs = zip(map(_split_row, encoded), records, strict=True)
+            packed = [bytes(raw) if len(raw) <= MAX_PACKED else record for (_, raw), record in pairs]
+        with _indexing(table):
+            self._state.load(table, keys, records, packed)
+        self._state.hash_sum += hash_sum
+        self._state.size += sum(map(len, encoded))
+        self._unsorted = table
+
     def _sort(self) -> None:
         if table := self._unsorted:
             self._unsorted = None
             with _indexing(table):
-                self._state.sort(table)
+                self._state.sort()
 
     def _decode(self, table: Table[Any, Any], version: int, encoded: list[msgspec.Raw]) -> list[tuple[Any, Any]]:
         """Return some rows as this code has them. For those of an earlier version, also record how they are stored."""
@@ -270,11 +283,12 @@ class Loader:
             return
         if (table := self._app.tables.get(page.table)) is None or table._journal_size is None:
             raise ValueError("its journal is not that of a table")
+        last_writes = self._last_writes[page.table]
         for key, old, revision, transaction in _journal_decoder(table).decode(page.writes):
-            if earlier := self._last_writes.get((page.table, key)):
+            if earlier := last_writes.get(key):
                 msgspec.structs.force_setattr(earlier, "new", old)
-            changes.append(TableChange(table, key, old, self._state.records[table].get(key), revision, transaction))
-            self._last_writes[page.table, key] = changes[-1]
+            changes.append(TableChange(table, key, old, self._state.unpack(table, key), revision, transaction))
+            last_writes[key] = changes[-1]
         self._state.journal.extend(changes)
 
 

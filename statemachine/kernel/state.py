@@ -2,21 +2,29 @@
 
 The digest is made from the sum of the hashes of all rows. So a write updates it in constant time, and it does not
 depend on the order of the writes. A read of an earlier moment combines the present state with an `UndoLog`.
+
+A small record takes much less memory encoded than as objects. So once the journal has dropped a row's last write, the
+row is *packed*: its table holds the record's bytes, which each read decodes. Rows that are written often stay objects.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sortedcontainers import SortedList
 from xxhash import xxh3_128_hexdigest, xxh3_128_intdigest
 
 from statemachine.kernel.errors import Invalid
-from statemachine.kernel.journal import Journal
+from statemachine.kernel.journal import Journal, record_size
 from statemachine.kernel.records import encode, parts
 from statemachine.kernel.row_history import RowHistory
 from statemachine.kernel.tables import Index, Table, entry_in, entry_of
+from statemachine.kernel.transaction import TableChange
 
 DEFAULT_QUOTA = 512 * 2**20
+MAX_PACKED = 1024
+"""The size above which a record is not packed, as that would save little, and each read would copy it."""
+_PACKED_AT_ONCE = 1000
 _UNORDERED = set, frozenset, list, dict
 
 Order = Table[Any, Any] | Index[Any, Any]
@@ -84,6 +92,9 @@ class State:
         orders: list[Order] = [*self.records, *indexes]
         self.orders: dict[Order, SortedList[Any]] = _Declared({order: SortedList() for order in orders})
         self.undo_logs: list[UndoLog] = []
+        self._to_pack: deque[TableChange] = deque()
+        self._loaded: defaultdict[Order, list[Any]] = defaultdict(list)
+        """The keys and index entries that `load` has added, and that are yet to be sorted."""
         self.journal = Journal()
         self.row_history = RowHistory(table for table in self.records if table._reader_role)
         self.clock = 0
@@ -117,6 +128,8 @@ class State:
         old = records.get(key)
         if old is None and new is None:
             return None
+        if type(old) is bytes:
+            old = table._decode_record(old)
         new_hash, new_size = _weigh(table, key, new)
         if old is None and table._key is not str:
             self.orders[table].bisect_left(key)  # Raises now, before an index has it, if the key can't be compared.
@@ -139,22 +152,41 @@ class State:
             records[key] = new
         return old
 
-    def load(self, table: Table[Any, Any], rows: list[tuple[Any, Any]], hash_sum: int, size: int) -> None:
-        """Add rows from a snapshot, with what they weigh. Call `sort` after a table's last, before any other use."""
-        self.records[table].update(rows)
-        self.hash_sum += hash_sum
-        self.size += size
+    def pack(self, dropped: list[TableChange], written: int) -> None:
+        """Pack the rows whose last writes the journal has dropped. After a large drop, that takes many entries."""
+        waiting = self._to_pack
+        waiting += dropped
+        for _ in range(min(len(waiting), written + _PACKED_AT_ONCE)):
+            change = waiting.popleft()
+            records, new = self.records[change.table], change.new
+            if new is not None and records.get(change.key) is new and record_size(change.table, new) <= MAX_PACKED:
+                records[change.key] = bytes(memoryview(encode(new)))  # The encoder's bytes have room to spare.
 
-    def sort(self, table: Table[Any, Any]) -> None:
-        """Build the order of a loaded table's keys, and its indexes. That is far quicker than one row at a time."""
+    def unpack(self, table: Table[Any, Any], key: Any) -> Any:
+        """Return a row's record, or None, and keep it as that object, so that the journal can share it."""
         records = self.records[table]
-        self.orders[table] = SortedList(records)
+        if type(record := records.get(key)) is bytes:
+            record = records[key] = table._decode_record(record)
+        return record
+
+    def load(self, table: Table[Any, Any], keys: Sequence[Any], records: Sequence[Any], packed: Iterable[Any]) -> None:
+        """Add rows from a snapshot, without weighing them. Call `sort` before any other use of the table.
+
+        `packed` is what the table is to hold for each, which is the record or its bytes.
+        """
+        self.records[table].update(zip(keys, packed, strict=True))
+        self._loaded[table] += keys
         for index in table._indexes.values():
-            values = zip(map(index._value_of, records.values()), records, strict=True)
-            entries = [entry_of(value, key) for value, key in values if value is not None]
+            values = zip(map(index._value_of, records), keys, strict=True)
+            self._loaded[index] += (entries := [entry_of(value, key) for value, key in values if value is not None])
             for entry in entries:
                 _check_orderable(entry)
-            self.orders[index] = SortedList(entries)
+
+    def sort(self) -> None:
+        """Put the loaded rows in their orders and indexes. That is far quicker than one row at a time."""
+        while self._loaded:
+            order, places = self._loaded.popitem()
+            self.orders[order].update(places)
 
     def _reindex(self, table: Table[Any, Any], key: Any, old: Any, new: Any) -> None:
         moves = []

@@ -75,6 +75,10 @@ class Table(Generic[K, R]):
         return decoder.decode
 
     @cached_property
+    def _decode_record(self) -> Callable[[bytes], R]:
+        return msgspec.msgpack.Decoder(self._record).decode
+
+    @cached_property
     def _is_recursive(self) -> bool:
         return schemas.is_recursive(self._record) or schemas.is_recursive(self._key)
 

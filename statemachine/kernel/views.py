@@ -41,10 +41,10 @@ class View:
     def get(self, table: Table[K, R], key: K) -> R | None:
         """Return the record with this key, or None."""
         try:
-            record: R | None = self._state.records[table].get(key)
+            record = self._state.records[table].get(key)
         except TypeError:
             raise Invalid(f"that value cannot be a key of {table!r}") from None
-        return record
+        return table._decode_record(record) if type(record) is bytes else record
 
     def items(self, table: Table[K, R], start: K | None = None) -> Iterator[tuple[K, R]]:
         """Iterate over a table's keys and records in key order, beginning at `start`."""

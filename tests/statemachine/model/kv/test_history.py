@@ -166,3 +166,27 @@ def test_before_the_upgrade_keys_and_snapshots_are_as_release_0_1_has_them():
 
     entry = ranges.get(world.view, b"k").as_entry()
     assert (entry.create_revision, entry.version, journal.is_saved(world.view)) == (last, 2, True)
+
+
+def test_a_small_row_is_packed_once_history_has_dropped_it_and_no_reader_or_digest_can_tell():
+    def packed(world):
+        return sorted(key for key, held in world.state.records[kv.entries].items() if isinstance(held, bytes))
+
+    world, twin = World(), World()
+    values = {"large": bytes(2000), "rewritten": b"old", "small": b"value", "still in history": b""}
+    for each in (world, twin):
+        for key, value in values.items():
+            each.call(kv.put, key, value)
+    assert packed(world) == []
+    world.call(transactions.compact, world.state.counter)
+    assert packed(world) == ["rewritten", "small"]
+
+    with contextlib.closing(freeze(world.view)) as before:
+        for each in (world, twin):
+            each.call(kv.put, "rewritten", b"new")
+        assert dict(read(before)) == {key.encode(): value for key, value in values.items()}
+
+    assert world.state.journal.changes[-1] == twin.state.journal.changes[-1]
+    reload(world)  # This checks the digest.
+    assert packed(world) == ["small"]
+    assert list(world.view.items(kv.entries)) == list(twin.view.items(kv.entries))
