@@ -17,9 +17,11 @@ settings.load_profile("seeded")
 
 def pytest_sessionstart():
     gc.disable()  # Collecting the tests creates millions of objects that last for the whole run.
+    sys.dont_write_bytecode = False  # Otherwise every worker of every run would rewrite each test's assertions.
 
 
 def pytest_collection_finish():
+    sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()

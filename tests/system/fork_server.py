@@ -18,23 +18,25 @@ import sys
 import threading
 import time
 
+OWN_NETWORK = "/proc/thread-self/ns/net"
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "TZ", "SSL_", "OPENSSL_")
 _MAX_REQUEST = 2**16
 _turn = threading.Lock()
 
 
-def run(command, *, env, timeout):
+def run(command, network, *, env, timeout):
     """Do as `subprocess.run` with no input, and with captured output as bytes. The caller must be a subreaper.
 
-    Returns None, having run nothing, if a new process would not start as the server did.
+    `network` is the path of the network namespace to run in. Returns None, having run nothing, if a new process would
+    not start as the server did.
     """
     request = json.dumps([command, env, os.getcwd()], default=os.fspath).encode()
     if _inherited(env) != _USUAL or len(request) > _MAX_REQUEST:
         return None
-    with _turn:
+    with _turn, open(network) as namespace:
         link = _server()
         stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
-        socket.send_fds(link, [request], [stdin[0], stdout[1], stderr[1]])
+        socket.send_fds(link, [request], [stdin[0], stdout[1], stderr[1], namespace.fileno()])
         for end in (*stdin, stdout[1], stderr[1]):
             os.close(end)
         pid = int(link.recv(16))
@@ -69,9 +71,9 @@ def _read_all(pipes, exited, deadline):
 
 
 def _inherited(env):
-    """What a process takes from the thread that starts it, and a fork cannot be given."""
+    """What a process takes from the process that starts it, and a fork cannot be given."""
     variables = {name: value for name, value in env.items() if name.startswith(_READ_AT_START)}
-    return variables, resource.getrlimit(resource.RLIMIT_NOFILE), os.readlink("/proc/thread-self/ns/net")
+    return variables, resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 _ENVIRONMENT = dict(os.environ)
@@ -92,9 +94,9 @@ def _server():
 
 
 def _serve(link):
-    """Fork for each request. This returns only in a fork, with its request and its standard streams."""
+    """Fork for each request. This returns only in a fork, with its request and its descriptors."""
     while True:
-        request, streams, _, _ = socket.recv_fds(link, _MAX_REQUEST, 3)
+        request, descriptors, _, _ = socket.recv_fds(link, _MAX_REQUEST, 4)
         if not request:
             sys.exit()
         reader, writer = os.pipe()
@@ -104,10 +106,10 @@ def _serve(link):
                 os._exit(0)
             os.close(reader)
             os.close(writer)
-            return json.loads(request), streams
+            return json.loads(request), descriptors
         os.waitpid(parent, 0)
         link.send(os.read(reader, 16))
-        for descriptor in (*streams, reader, writer):
+        for descriptor in (*descriptors, reader, writer):
             os.close(descriptor)
 
 
@@ -116,7 +118,10 @@ def _main():
     importlib.import_module("raftctl.cli.root")
     gc.freeze()
     with socket.socket(fileno=int(sys.argv[1])) as link:
-        (sys.argv, env, cwd), streams = _serve(link)
+        (sys.argv, env, cwd), (*streams, network) = _serve(link)
+    if not os.path.samestat(os.fstat(network), os.stat(OWN_NETWORK)):
+        assert importlib.import_module("ctypes").CDLL(None).setns(network, 0) == 0
+    os.close(network)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)

@@ -25,8 +25,11 @@ _LOG_LINES = 40
 
 def _run(command, input, text, options):
     """Run a command in a fork of the fork server, or in a new process if it needs more than a fork can be given."""
-    is_plain = command[0] == str(RAFTCTL) and "--foreground" not in command and options.keys() == {"env", "timeout"}
-    if is_plain and not input and (done := fork_server.run(command, **options)):
+    words, network = command, fork_server.OWN_NETWORK
+    if command[0] == "nsenter" and command[1].startswith("--net="):
+        words, network = command[2:], command[1].removeprefix("--net=")
+    is_plain = words[0] == str(RAFTCTL) and "--foreground" not in command and options.keys() == {"env", "timeout"}
+    if is_plain and not input and (done := fork_server.run(words, network, **options)):
         if text:
             done.stdout, done.stderr = (io.TextIOWrapper(io.BytesIO(raw)).read() for raw in (done.stdout, done.stderr))
         return done

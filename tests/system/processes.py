@@ -10,12 +10,12 @@ TIMEOUT = 60.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def eventually(condition, timeout=TIMEOUT):
+def eventually(condition, timeout=TIMEOUT, pause=0.05):
     """The first true value of `condition()`. Fails if there is none by the deadline."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"after {timeout:g}s, {condition!r} still gives {value!r}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
@@ -50,10 +50,10 @@ class Family:
 
     def members(self):
         found = set()
-        for process in psutil.Process().children(recursive=True):
+        for process in psutil.Process().children(recursive=True):  # A parent is listed before its children.
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("HOME") == self.home:
-                    found |= {process, *process.children(recursive=True)}
+                if process.ppid() in {each.pid for each in found} or process.environ().get("HOME") == self.home:
+                    found.add(process)
         return found
 
     def end(self):
@@ -63,5 +63,5 @@ class Family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             for process in members:
-                eventually(lambda pid=process.pid: not is_alive(pid))
+                eventually(lambda pid=process.pid: not is_alive(pid), pause=0.005)
             psutil.wait_procs(members, timeout=0)

@@ -146,10 +146,9 @@ async def test_it(local_cluster):
 @pytest.mark.parametrize("plugin", ["asyncio", "anyio"])
 def test_the_fixture_works_in_an_async_test(pytester, plugin):
     pytester.makepyfile(ASYNC_TESTS.format(plugin=plugin))
+    options = "-o", "asyncio_default_fixture_loop_scope=function", "-p", "no:faker", "-p", "no:schemathesis"
 
-    pytester.runpytest_subprocess("-o", "asyncio_default_fixture_loop_scope=function").assert_outcomes(
-        passed=1, warnings=0
-    )
+    pytester.runpytest_subprocess(*options).assert_outcomes(passed=1, warnings=0)
 
 
 def test_async_calls_are_concurrent_and_go_on_through_faults():
