@@ -172,6 +172,7 @@ def test_a_jobs_text_has_only_the_fields_of_its_kind_and_counts_in_good_english(
     assert node.run("job", "retention").stdout.split()[-2:] == ["age", "7d"]
 
 
+@pytest.mark.thorough
 def test_a_wait_that_runs_out_says_what_for_and_where_to_look(node):
     node.run("apply", "-f", "-", input="{name: huge, kind: service, command: sleep 9, resources: {cpu: 999}}")
 

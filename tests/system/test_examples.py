@@ -50,6 +50,7 @@ def script_of(page, directory):
 
 
 @pytest.mark.parametrize(("page", "words"), [("readme", "succeeded"), ("tour", "no longer")])
+@pytest.mark.thorough
 def test_a_pages_snippets_run(start, tmp_path, page, words):
     process = start(script_of(page, tmp_path))
 

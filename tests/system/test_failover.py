@@ -30,6 +30,7 @@ def test_killing_the_leader_mid_job_runs_each_slot_once(cluster, gate):
     assert {node for _, node, _ in gate.runs()} == {"n1", "n2", "n3"}
 
 
+@pytest.mark.thorough
 def test_former_leaders_start_no_second_task(shared, gate):
     for manager in [*shared.followers(), shared.leader()]:
         assert shared.nodes[0].json("leader", "transfer", manager.name) == {"leader": manager.name}

@@ -251,6 +251,7 @@ def test_a_team_cannot_fill_or_empty_anothers_queue(red, blue):
         enter(blue.client.queue(blue / "mail").take(timeout=0))
 
 
+@pytest.mark.thorough
 def test_a_team_sees_nothing_else_of_the_cluster(red):
     commands = ["job ls", "job logs x", "node ls", "disk ls", "events", "config ls", "image ls", "user ls", "status"]
 

@@ -19,6 +19,7 @@ from tests.system.harness import RAFTCTL, eventually
 from tests.system.runner.test_confinement import node as root_node  # noqa: F401 - a fixture
 
 
+@pytest.mark.thorough
 def test_an_operator_cannot_become_an_admin_through_a_task(cluster, tmp_path):
     manager = cluster.add()
     operator = manager.as_user("operator")
@@ -49,6 +50,7 @@ def test_an_operator_cannot_become_an_admin_through_a_task(cluster, tmp_path):
     assert operator.run("run", "--node", manager.name, "printenv", "RAFTCTL_NODE").stdout == f"{manager.name}\n"
 
 
+@pytest.mark.thorough
 def test_an_operators_task_on_a_manager_gains_nothing_from_a_setuid_program(root_node):  # noqa: F811
     manager = root_node
     program = shutil.copy("/usr/bin/id", manager.data_dir.parent)
@@ -114,6 +116,7 @@ def test_an_operators_refused_registry_leaves_no_disk(cluster):
     assert manager.json("disk", "ls") == []
 
 
+@pytest.mark.thorough
 def test_a_runners_key_reads_the_contents_only_of_jobs_that_are_placed_on_it(cluster, gate, tmp_path):
     manager, runner = cluster.add(), cluster.add_runner()
     tasks = {}
@@ -143,6 +146,7 @@ def test_a_runners_key_reads_the_contents_only_of_jobs_that_are_placed_on_it(clu
     assert [task["item"] for task in manager.json("task", "ls", manager.name)] == ["private"]
 
 
+@pytest.mark.thorough
 def test_the_registry_refuses_a_disk_with_a_link_on_it(cluster):
     require_root_and("docker-registry")
     manager = cluster.add()

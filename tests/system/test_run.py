@@ -3,6 +3,8 @@
 import json
 import os
 
+import pytest
+
 from tests.system.harness import TIMEOUT, eventually
 
 
@@ -70,6 +72,7 @@ def test_shipped_files_are_all_that_is_in_the_working_directory(node, tmp_path):
     assert done.stdout == b"./data/deep/blob\n./show\n" + blob
 
 
+@pytest.mark.thorough
 def test_only_the_last_attempts_output_is_printed(node):
     third_time_lucky = "--retries", 2, "--", "sh", "-c", "echo $RAFTCTL_ATTEMPT; [ $RAFTCTL_ATTEMPT = 3 ]"
 
@@ -99,6 +102,7 @@ def test_json_replaces_the_output_with_the_job(node):
     assert (job["state"], job["completed"]) == ("succeeded", 2)
 
 
+@pytest.mark.thorough
 def test_a_name_can_be_used_again_only_once_its_job_has_ended(node, gate):
     node.run("run", "--detach", "--name", "nightly", "--", *gate.command())
     node.fails("job_not_ended", "run", "--name", "nightly", "--", "true", naming=["nightly"])
@@ -124,6 +128,7 @@ def test_a_node_takes_no_more_than_it_has_room_for(node, gate):
     assert {name for _, name, _ in gate.runs()} == {"n3"}
 
 
+@pytest.mark.thorough
 def test_a_job_that_fits_nowhere_says_why_it_waits(node):
     run = node.spawn("run", "--name", "greedy", "--memory", "900TiB", "--", "true")
 

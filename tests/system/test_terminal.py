@@ -46,6 +46,7 @@ def test_the_prompt_does_not_follow_a_value_on_its_line(node, value):
     assert node.run("kv", "get", "prompt").stdout == value
 
 
+@pytest.mark.thorough
 def test_a_wait_for_a_lock_is_explained(node):
     with node.connect() as client, client.lock("busy"), Terminal(node, "lock", "busy", "--", "true") as terminal:
         assert terminal.read(until="\n") == "Waiting for the lock 'busy'.\n"

@@ -371,6 +371,7 @@ def test_a_sensitive_tables_rows_are_not_listed(local_cluster):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.thorough
 def test_the_rows_are_right_through_random_writes_snapshots_upgrades_and_rollbacks(local_cluster, monkeypatch, seed):
     monkeypatch.setattr(migrations, "_ROWS_AT_ONCE", 1)
     chance, old, new = random.Random(seed), release(First), second()

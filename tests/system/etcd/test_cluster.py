@@ -166,6 +166,7 @@ def test_a_frozen_manager_counts_as_having_no_leader(cluster):
         assert stream.ending() == ([], NO_LEADER)
 
 
+@pytest.mark.thorough
 def test_at_the_quota_puts_fail_as_in_etcd_and_the_alarm_holds_until_there_is_room(cluster):
     node = cluster.add(*LOOPBACK)
     with Etcd(node.etcd_url) as etcd:

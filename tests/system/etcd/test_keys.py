@@ -99,6 +99,7 @@ def test_keep_alives_share_log_entries_and_are_answered_in_order(etcd, etcd_clus
     assert etcd.call("Status").raftIndex - before < len(leases)
 
 
+@pytest.mark.thorough
 def test_a_lock_passes_on_when_its_holders_lease_expires_and_skips_a_caller_that_gave_up(etcd, prefix):
     holder, impatient, patient = (etcd.call("LeaseGrant", TTL=ttl).ID for ttl in (3, 100, 100))
     renewals = etcd.stream("LeaseKeepAlive")

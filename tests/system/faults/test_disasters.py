@@ -7,6 +7,7 @@ from tests.system.faults.checks import assert_agreement, get, no_election, put
 from tests.system.harness import eventually
 
 
+@pytest.mark.thorough
 def test_a_restored_backup_serves_admits_managers_and_repeats_no_revision(cluster, tmp_path):
     original, backup = cluster.add(), tmp_path / "backup"
     put(original, "colour", "saved")

@@ -52,6 +52,7 @@ def test_a_pipelines_failure_and_recovery_reach_a_webhook_and_a_command(shared, 
     assert hook.requests[0][0] == "/hooks/hidden-token"
 
 
+@pytest.mark.thorough
 def test_a_redirect_is_reported_and_the_url_is_shown_nowhere(shared, node, client, job_file, name):
     with Webhook(status=307).open() as hook:
         path = job_file({"name": name, "command": "false", "notify": [{"webhook": hook.url}]})
@@ -82,10 +83,12 @@ def test_events_are_filtered_and_have_codes(node, client, name):
         list(client.events(kind="jobs"))
 
 
+@pytest.mark.thorough
 def test_a_webhook_that_is_down_across_a_leader_kill_gets_its_alert(cluster):
     outage_across_an_election(cluster, seconds=0)
 
 
+@pytest.mark.thorough
 def test_a_webhook_is_verified_against_the_cas_that_its_nodes_daemon_was_given(cluster, tmp_path):
     with Webhook() as hook:
         cluster.env["SSL_CERT_FILE"] = str(hook.use_tls(tmp_path))

@@ -29,6 +29,7 @@ def run_now(node, name, last=None, code=0):
     node.run("job", "wait", last or name, code=code)
 
 
+@pytest.mark.thorough
 def test_a_failed_scheduled_run_can_be_read_after_the_next_has_succeeded(node, client, name, job_file, tmp_path):
     script = f"if mkdir {tmp_path}/once; then echo broken >&2; exit 3; fi"
     node.run("apply", "-f", job_file({"name": name, "command": script, "schedule": "* * * * * *"}))
@@ -85,6 +86,7 @@ def test_running_a_name_again_keeps_the_unfetched_file_of_the_earlier_iteration(
     eventually(lambda: [each["iteration"] for each in node.json("job", "history", name)] == [3])
 
 
+@pytest.mark.thorough
 def test_an_earlier_iteration_is_kept_until_its_output_has_been_read(node, client, name):
     for command in ("echo result", "true", "echo other", "true"):
         client.jobs.submit(sm.Job(name=name, command=command, keep_runs=0))
@@ -99,6 +101,7 @@ def test_an_earlier_iteration_is_kept_until_its_output_has_been_read(node, clien
     eventually(lambda: kept() == [(4, False), (3, True)])
 
 
+@pytest.mark.thorough
 def test_a_node_sends_the_read_receipts_that_its_last_daemon_did_not(cluster):
     node = cluster.add()
     node.run("run", "--name", "quiet", "true")

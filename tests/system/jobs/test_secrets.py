@@ -31,6 +31,7 @@ def files_holding(node, value):
     return [path for path in node.data_dir.rglob("*") if holds(read(path), value)]
 
 
+@pytest.mark.thorough
 def test_a_secret_reaches_its_task_and_no_listing_plan_log_event_or_error(shared, node, client, job_file, name, value):
     job = {"name": name, "command": f"{DIGEST}; exit 1", "secrets": {"KEY": name}}
     path = job_file(job)

@@ -134,6 +134,7 @@ def test_advice_about_a_replicas_directory_starts_no_daemon_in_it(replicas, clus
         assert "Start the program that embeds it" in done.stdout + done.stderr
 
 
+@pytest.mark.thorough
 def test_a_replica_outlives_the_main_thread_and_keeps_other_processes_out_of_its_directory(replicas, cluster):
     with Program(cluster, "main_thread_exits", replicas.root / "a") as program:
         assert program.ask(5) == "5"

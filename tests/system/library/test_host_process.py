@@ -53,6 +53,7 @@ def test_the_mirror_of_a_child_forked_in_an_outage_shows_what_it_had_and_then_ca
         assert host.hear() == "new"
 
 
+@pytest.mark.thorough
 def test_a_forked_child_uses_its_parents_replica_and_neither_harms_it_nor_keeps_its_port(cluster):
     host = Program(cluster, "hosts", "forks_a_replica", cluster.root, *new_peers(1))
 

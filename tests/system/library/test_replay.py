@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 import statemachine as sm
 from statemachine.replica.consensus import consistency
 from tests.errors import raises_code
@@ -67,6 +69,7 @@ async def test_a_result_is_acknowledged_only_once_a_replay_can_be_checked_agains
         await sm.AsyncReplica.open(tmp_path / "crashed", EDITED)
 
 
+@pytest.mark.thorough
 def test_a_replica_that_diverged_under_an_edit_reopens_once_that_is_undone(replicas, monkeypatch):
     monkeypatch.setattr(consistency, "INTERVAL", 0.1)
     first, _, third = replicas.three(APP)
@@ -89,6 +92,7 @@ def test_a_replica_that_diverged_under_an_edit_reopens_once_that_is_undone(repli
     assert eventually(lambda: first.check().consistent)
 
 
+@pytest.mark.thorough
 def test_a_killed_daemon_refuses_an_edited_command_and_recovers_with_it_only_when_told_to(cluster, tmp_path):
     (tmp_path / "till.py").write_text(SOURCE.format(factor=1))
     node = cluster.node()

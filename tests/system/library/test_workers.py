@@ -32,6 +32,7 @@ def workers(cluster, listen):
 
 
 @pytest.mark.parametrize("ending", ["killed", "closed"])
+@pytest.mark.thorough
 def test_one_worker_holds_the_replica_and_another_takes_over(workers, ending):
     holder, *others = everyone = workers(3)
     assert [worker.ask("holds") for worker in everyone] == ["True", "False", "False"]
@@ -96,6 +97,7 @@ def test_a_remote_user_watches_a_table_only_with_its_role(replicas, tmp_path):
             next(changes)
 
 
+@pytest.mark.thorough
 def test_a_remote_watch_goes_on_through_another_manager(replicas, tmp_path):
     first, *others = replicas.three()
     _, admin = add_user(first, "admin", tmp_path)

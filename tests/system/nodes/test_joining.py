@@ -104,6 +104,7 @@ def test_a_code_that_is_cut_short_is_called_incomplete(pair, manager):
     assert not joiner.data_dir.exists()
 
 
+@pytest.mark.thorough
 def test_a_join_with_an_address_that_cannot_be_reached_fails_and_does_not_use_up_the_code(pair, manager):
     joiner, made = pair.node(), invite(manager)
     words, wrong = join_words(joiner, made, "--code", made.code), unused_address(pair.node())

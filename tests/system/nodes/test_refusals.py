@@ -70,6 +70,7 @@ def test_the_clusters_own_signature_is_not_enough_without_the_pinned_key(manager
 
 
 @pytest.mark.parametrize("role", ["runner", pytest.param("manager", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_a_removed_nodes_certificate_is_refused(pair, manager, role):
     node = pair.add_runner() if role == "runner" else pair.add()
     credential = credential_of(node)

@@ -17,6 +17,7 @@ def await_role(node, role):
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_promotion_and_demotion_keep_the_process_and_its_tasks(pair, manager, gate, times):
     node = pair.add_runner()
 

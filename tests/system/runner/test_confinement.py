@@ -123,6 +123,7 @@ def test_another_user_has_its_own_directory_and_cannot_reach_the_nodes_socket_or
     assert stdout(jobs, task).split() == [*identity, "shipped", "more", str(node.data_dir), *"1111"]
 
 
+@pytest.mark.thorough
 def test_another_users_directory_is_private_and_goes_with_its_job(jobs):
     work = Path(stdout(jobs, ended(jobs, name := submit(jobs, "pwd -P", user="nobody"))).strip())
     assert (work.stat().st_mode & 0o777, work.owner(), work.parent.stat().st_uid) == (0o700, "nobody", os.geteuid())

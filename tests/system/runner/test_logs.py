@@ -15,6 +15,7 @@ def jobs(node):
         yield client.jobs
 
 
+@pytest.mark.thorough
 def test_logs_picks_a_stream_and_its_last_lines(node, jobs):
     sidecar = {"name": "helper", "command": "echo aside; echo too >&2; touch said"}
     script = "until [ -e said ]; do sleep 0.02; done; seq 5; seq 11 13 >&2"

@@ -146,6 +146,7 @@ def test_a_gateway_refuses_a_copy_of_a_running_runner_and_leaves_the_firsts_link
 
 
 @pytest.mark.parametrize("role", [nodes.MANAGER, nodes.RUNNER])
+@pytest.mark.thorough
 def test_a_node_that_crashes_at_any_moment_of_its_start_is_not_taken_for_a_copy(cluster, role):
     node = cluster.complete(cluster.join(cluster.leader(), role=role))
     await_calm(cluster)
