@@ -20,6 +20,8 @@ from tests.system.processes import TIMEOUT, Family, eventually, is_alive
 __all__ = ["RAFTCTL", "TIMEOUT", "Cluster", "Node", "eventually", "is_alive"]
 
 RAFTCTL = Path(sys.executable).with_name("raftctl")
+_THIS_CODE = str(RAFTCTL)
+"""The only program that a fork can stand for. Tests of upgrades point `RAFTCTL` at a release."""
 _LOG_LINES = 40
 
 
@@ -28,7 +30,7 @@ def _run(command, input, text, options):
     words, network = command, fork_server.OWN_NETWORK
     if command[0] == "nsenter" and command[1].startswith("--net="):
         words, network = command[2:], command[1].removeprefix("--net=")
-    is_plain = words[0] == str(RAFTCTL) and "--foreground" not in command and options.keys() == {"env", "timeout"}
+    is_plain = words[0] == _THIS_CODE and "--foreground" not in command and options.keys() == {"env", "timeout"}
     if is_plain and not input and (done := fork_server.run(words, network, **options)):
         if text:
             done.stdout, done.stderr = (io.TextIOWrapper(io.BytesIO(raw)).read() for raw in (done.stdout, done.stderr))
