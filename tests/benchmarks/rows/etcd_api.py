@@ -32,7 +32,7 @@ def measure(run):
     with ours.running(run.root, "--etcd", "http://127.0.0.1:0") as us, etcd.running(run.root) as peer:
         sides = [node.etcd_url for node in us.members], [member.url for member in peer.members]
         busy, alone = in_turns(WRITERS, busy_seconds, *sides), in_turns(1, alone_seconds, *sides)
-    yield _figure(f"puts/s, {WRITERS} writers", busy, "puts_per_second", at_least(0.5))
+    yield _figure(f"puts/s, {WRITERS} writers", busy, "puts_per_second", at_least(0.6))
     yield _figure("ms a put, one writer", alone, "median_ms", at_most(2))
     yield _figure("its p99", alone, "p99_ms")
 

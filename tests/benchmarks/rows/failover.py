@@ -26,7 +26,7 @@ def measure(run):
         killed = alternate(run.size(5, quick=2), partial(_lose_leader, signal.SIGKILL), us, peer)
         frozen = alternate(run.size(3, quick=1), partial(_lose_leader, signal.SIGSTOP), us, peer)
     yield Figure("ms to a write, leader killed", killed[0], "aetcd", killed[1], at_most(0.5))
-    yield Figure("leader frozen, its sockets open", frozen[0], "aetcd", frozen[1])
+    yield Figure("leader frozen, its sockets open", frozen[0], "aetcd", frozen[1], at_most(0.6))
 
 
 def _lose_leader(blow, store):

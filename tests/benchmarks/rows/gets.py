@@ -18,7 +18,7 @@ def measure(run):
 
     with ours.running(run.root) as us, etcd.running(run.root) as peer:
         tls, theirs, unix = alternate(rounds, once, us.doors, peer.doors, us.sockets)
-    yield Figure(f"gets/s, {READERS} readers", tls, "aetcd", theirs, at_least(4))
+    yield Figure(f"gets/s, {READERS} readers", tls, "aetcd", theirs, at_least(6))
     yield Figure("the same by Unix socket", unix, "aetcd", theirs)
 
 

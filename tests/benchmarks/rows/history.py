@@ -3,32 +3,21 @@
 That release is installed from its commit, so this row needs the repository's history. Both get the same client.
 """
 
-import contextlib
-import subprocess
-import sys
-from unittest import mock
-
 from tests.benchmarks import load
 from tests.benchmarks.rows.puts import WRITERS
 from tests.benchmarks.run import alternate
 from tests.benchmarks.sides import ours
 from tests.benchmarks.table import Figure, at_least
-from tests.system import harness
-from tests.upgrade.test_in_place import COMMIT, RELEASE, install
+from tests.upgrade.test_in_place import RELEASE
 
 
 def measure(run):
     rounds, seconds = run.size((5, 8), quick=(2, 1))
-    subprocess.run([sys.executable, "-m", "venv", environment := run.root / "environment"], check=True)
-    install(environment, COMMIT, run.root / "source")
 
     def once(side):
         return load.apart(load.write, side.doors, WRITERS, seconds)
 
-    with contextlib.ExitStack() as stack:
-        us = stack.enter_context(ours.running(run.root / "now"))
-        with mock.patch.object(harness, "RAFTCTL", environment / "bin/raftctl"):
-            released = stack.enter_context(ours.running(run.root / "released"))
+    with ours.running(run.root / "now") as us, ours.released(run.root / "released") as released:
         for side in (us, released):  # This fills the history, so that every round also trims it and saves all of it.
             load.apart(load.write, side.doors, WRITERS, 2 * seconds)
         now, before = alternate(rounds, once, us, released)

@@ -17,7 +17,7 @@ def measure(run):
             daemon.cpu_percent()
         time.sleep(seconds)
         yield Figure("% of a core, idle", [max(daemon.cpu_percent() for daemon in daemons)], goal=at_most(1))
-        yield Figure("MiB resident, idle", [max(map(resident, daemons))], goal=at_most(70))
+        yield Figure("MiB resident, idle", [max(map(resident, daemons))], goal=at_most(60))
         yield Figure("MiB of its spawner", [max(sum(map(resident, daemon.children())) for daemon in daemons)])
 
 

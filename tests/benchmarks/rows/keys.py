@@ -1,11 +1,14 @@
 """A million keys against a tenth of that: put latency, also during a snapshot, restart time and memory.
 
+Restart time and memory are also compared with the last release's, after the same writes.
+
 Puts come at a fixed pace and are timed from when they were due, so a pause counts for every put that it delays.
 A snapshot is the managers' own, brought on by large writes to one key. Those stop once its file appears.
 """
 
 import asyncio
 import itertools
+import subprocess
 import time
 from statistics import quantiles
 
@@ -16,6 +19,7 @@ from tests.benchmarks import load
 from tests.benchmarks.run import alternate
 from tests.benchmarks.sides import ours
 from tests.benchmarks.table import Figure, at_most
+from tests.upgrade.test_in_place import RELEASE
 
 PUTS_A_SECOND = 500
 _BATCH = 1000
@@ -28,8 +32,9 @@ def measure(run):
     with (
         ours.running(run.root / "large", quota="2GiB") as large,
         ours.running(run.root / "small", quota="2GiB") as small,
+        ours.released(run.root / "released", quota="2GiB") as released,
     ):
-        sizes = {large: keys, small: keys // 10}
+        sizes = {large: keys, small: keys // 10, released: keys}
         for us, size in sizes.items():
             load.apart(_fill, us.doors, size)
 
@@ -37,19 +42,21 @@ def measure(run):
             drafts = [node.data_dir / "raft" / "snapshot.new" for node in us.members]
             return load.apart(_time_puts, us.doors, sizes[us], seconds, drafts)
 
-        latencies = alternate(rounds, time_puts, large, small)
+        latencies = alternate(rounds, time_puts, *sizes)[:2]
         memory = [[psutil.Process(node.pid).memory_info().rss / 2**20 for node in us.members] for us in sizes]
-        restarts = alternate(rounds, lambda us: _restart(us, sizes[us]), large, small)
+        restarts = alternate(rounds, lambda us: _restart(us, sizes[us]), *sizes)
 
     calm, snapshot, worst = zip(*(zip(*side, strict=True) for side in latencies), strict=True)
     for work, (of_large, of_small), goal in (
         (f"put p99 in ms, {keys:,} keys", calm, at_most(2)),
         ("during a snapshot", snapshot, at_most(2)),
         ("the slowest put around a snapshot", worst, None),
-        ("s from a restart to a read", restarts, at_most(12)),
-        ("MiB resident", memory, at_most(12)),
+        ("s from a restart to a read", restarts[:2], at_most(12)),
+        ("MiB resident", memory[:2], at_most(12)),
     ):
         yield Figure(work, of_large, "a tenth", of_small, goal)
+    yield Figure("s from a restart to a read", restarts[0], RELEASE, restarts[2], at_most(0.5))
+    yield Figure("MiB resident", memory[0], RELEASE, memory[2], at_most(0.7))
 
 
 def _key(number):
@@ -122,7 +129,10 @@ def _restart(us, keys):
     follower = us.cluster.followers()[0]
     follower.kill()
     began = time.perf_counter()
-    follower.start()
+    start = [us.program, "--data-dir", follower.data_dir, "start"]
+    subprocess.run(start, env=follower.env, check=True, capture_output=True)
     with follower.connect(timeout=_SNAPSHOT_TIMEOUT) as client:
         assert client.kv.get(_key(keys - 1)).value == load.value(keys - 1)
-    return time.perf_counter() - began
+    took = time.perf_counter() - began
+    follower.identify()
+    return took

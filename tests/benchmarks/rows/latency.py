@@ -28,7 +28,7 @@ def measure(run):
     with ours.running(run.root) as us, etcd.running(run.root) as peer:
         samples = alternate(rounds, once, (us, us.doors), (peer, peer.doors), (us, us.sockets))
     tls, theirs, unix = (Medians(*zip(*side, strict=True)) for side in samples)
-    yield Figure("ms a put, one writer", tls.overall, "aetcd", theirs.overall, at_most(1.25))
+    yield Figure("ms a put, one writer", tls.overall, "aetcd", theirs.overall, at_most(1.1))
     yield Figure("through the leader", tls.leader, "aetcd", theirs.leader)
     yield Figure("through the followers", tls.followers, "aetcd", theirs.followers)
     yield Figure("through all, by Unix socket", unix.overall, "aetcd", theirs.overall)

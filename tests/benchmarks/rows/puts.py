@@ -16,5 +16,5 @@ def measure(run):
 
     with ours.running(run.root) as us, etcd.running(run.root) as peer:
         tls, theirs, unix = alternate(rounds, once, us.doors, peer.doors, us.sockets)
-    yield Figure(f"puts/s, {WRITERS} writers", tls, "aetcd", theirs, at_least(4))
+    yield Figure(f"puts/s, {WRITERS} writers", tls, "aetcd", theirs, at_least(5))
     yield Figure("the same by Unix socket", unix, "aetcd", theirs)

@@ -2,11 +2,16 @@
 
 import contextlib
 import json
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import statemachine as sm
+from tests.system import harness
 from tests.system.harness import TIMEOUT, Cluster
+from tests.upgrade.test_in_place import COMMIT, install
 
 
 @contextlib.contextmanager
@@ -16,9 +21,21 @@ def running(root, *options, size=3, quota=None):
         yield Managers(cluster.form(size - 1, *options))
 
 
+@contextlib.contextmanager
+def released(root, **options):
+    """Three managers of the last release, installed from its commit. That needs the repository's history."""
+    subprocess.run([sys.executable, "-m", "venv", environment := root / "environment"], check=True)
+    install(environment, COMMIT, root / "source")
+    with contextlib.ExitStack() as stack:
+        with mock.patch.object(harness, "RAFTCTL", environment / "bin/raftctl"):
+            managers = stack.enter_context(running(root, **options))
+        yield managers
+
+
 class Managers:
     def __init__(self, cluster):
         self.cluster, self.members = cluster, cluster.nodes
+        self.program = harness.RAFTCTL
         self.credentials = cluster.root / "user.json"
         with cluster.leader().connect() as client:
             client.users.add("bench", role="admin", output=self.credentials)
@@ -26,7 +43,7 @@ class Managers:
         self.sockets = [ControlSocket(data_dir=node.data_dir) for node in self.members]
 
     def door(self, node):
-        """Credentials that name one manager. A client leaves it only if it stops serving."""
+        """Credentials that name one manager. A client leaves it only if it stops serving, or to write to the leader."""
         path = self.cluster.root / f"user-of-{node.name}.json"
         path.write_text(json.dumps(json.loads(self.credentials.read_text()) | {"managers": [node.address]}))
         return ControlSocket(credentials=path)
