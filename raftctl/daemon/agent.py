@@ -122,6 +122,8 @@ class Agent:
         match request:
             case requests.ReadOutput():
                 return await self.runner.output.read_output(request)
+            case requests.ReadShortOutputs():
+                return await self.runner.output.read_short_outputs(request)
             case requests.ReadFiles():
                 return await self.runner.output.read_files(request)
             case requests.ListFiles():

@@ -86,6 +86,8 @@ class Launcher:
         self._caller, self._node, self._drivers = caller, node, drivers
         self._cgroups, self._mount_manager, self._space = cgroups, mount_manager, space
         self._oom_kills, self._retrying = SharedOomKills(), asyncio.Lock()
+        self._last_spec: tuple[object, JobSpec] | None = None
+        self._reading_spec = asyncio.Lock()
         self._cache, self._holders = space.cache, delivered_files.Holders()
         self._own_results, self._devices = own_results, devices or NodeDevices(Programs(), wanted=0)
 
@@ -113,7 +115,7 @@ class Launcher:
         Raises `OutOfSpace` if the disk stays too full and the job retries lost tasks. Otherwise the task goes on
         waiting, because losing it would fail its slot.
         """
-        spec = await read_job(self._caller, jobs.spec_for_runner, task.job, task.iteration)
+        spec = await self._spec_of(task)
         user = self._drivers[spec.driver].user(spec)
         if spec.user and spec.driver == "process" and await self._is_confined(task):
             confinement.check_user(spec.user, user, [directory.path.parent, *self._program_folders])
@@ -134,6 +136,14 @@ class Launcher:
                     tries += 1
                     await asyncio.sleep(_PREPARE_PAUSE)
         raise Conflict(f"out of disk space: its files or its image do not fit on its node: {cause}")
+
+    async def _spec_of(self, task: Task) -> JobSpec:
+        """Read a task's spec, once for the tasks that were placed together. A later job may have the same name."""
+        key = task.job, task.iteration, task.placed_at
+        async with self._reading_spec:
+            if self._last_spec is None or self._last_spec[0] != key:
+                self._last_spec = key, await read_job(self._caller, jobs.spec_for_runner, task.job, task.iteration)
+            return self._last_spec[1]
 
     async def _try_to_prepare(
         self, task: Task, spec: JobSpec, user: LaunchUser | None, directory: TaskDirectory

@@ -11,6 +11,7 @@ started again, even if a stale replica or a restored backup still lists it as li
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -35,7 +36,7 @@ from raftctl.runner.task_directory import TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Conflict, Denied, Invalid
-from statemachine.model.jobs import reconciler, tasks
+from statemachine.model.jobs import prefetching, reconciler, tasks
 from statemachine.model.jobs.tasks import Report, Task, TaskState
 from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.replica.api.connection_limits import max_tasks
@@ -43,6 +44,8 @@ from statemachine.runtime.concurrency import Signal
 
 REPORT_BATCH_SIZE = 128
 _UPGRADE_POLL = 5.0
+_BATCHING_DELAY, _ENDED_PER_WAITING = 0.05, 4
+"""Ended tasks are reported after this many seconds, or once there are this many for each that is waiting to start."""
 _SETTLE_DELAY = 0.05
 """The seconds to wait before recording that the cluster no longer lists an ended task as live.
 
@@ -75,6 +78,10 @@ class Runner:
         self._collector = GarbageCollector(root, store, retention)
         self._running: dict[str, TaskRunner] = {}
         """The tasks that have not ended here."""
+        self._held_back: set[str] = set()
+        """Those of the tasks that have not had their turn to start."""
+        self._unfinished: set[str] = set()
+        """Those of the tasks whose processes are running, or have yet to."""
         self._unrecorded: dict[str, _EndedTask] = {}
         """The tasks that have ended, and whose final reports are not in the state store yet."""
         self._recorded: set[str] = set()
@@ -82,7 +89,9 @@ class Runner:
         self._assigned: dict[str, Task] | None = None
         """The live tasks that the cluster has assigned to this node, or None before its first answer."""
         self._reports: dict[str, Report] = {}
-        self._changed = Signal()
+        self._changed, self._ended = Signal(), Signal()
+        self._has_new_endings = self._are_endings_due = False
+        """Whether tasks have ended since the last batch, and whether the next write is to include the ended tasks."""
         self._needs_write = asyncio.Event()
         """An event that is set when there may be something to write to the state store."""
         self._accepting, self._is_shutdown = True, False
@@ -105,6 +114,7 @@ class Runner:
                     self._launcher.adopt(TaskDirectory(self.root / task_id))
                 self._group.create_task(self._launcher.run())
                 self.has_adopted.set()
+                self._group.create_task(self._batch_endings())
                 self._group.create_task(self._write_state())
                 self._group.create_task(self._send_reports(caller))
                 self._group.create_task(self._receipts.run(caller))
@@ -136,6 +146,20 @@ class Runner:
         self._needs_write.set()
         for task_id in self._running:
             self._update_task(task_id)
+        self._give_turns()
+
+    def _give_turns(self) -> None:
+        """Let the tasks start for which this node has a turn. Only a job with prefetched tasks ever lacks one."""
+        if self._held_back and self._assigned:
+            for task in prefetching.next_to_start(self._assigned.values(), self._held_back, self._unfinished):
+                self._held_back.remove(task.id)
+                self._running[task.id].give_turn()
+
+    def _end_turn(self, task_id: str) -> None:
+        if task_id in self._unfinished:
+            self._unfinished.remove(task_id)
+            self._held_back.discard(task_id)
+            self._give_turns()
 
     def _update_task(self, task_id: str) -> None:
         """Pass the cluster's current record of a task to its `TaskRunner`, and stop the task if it is not wanted."""
@@ -146,6 +170,17 @@ class Runner:
             task_runner.stop(is_shutdown=self._is_shutdown)
         if wanted:
             task_runner.assign(wanted)
+
+    async def _batch_endings(self) -> None:
+        """Have ended tasks recorded at once, or else together while this node has enough others left to start."""
+
+        def is_due() -> bool:
+            return len(self._unrecorded) >= _ENDED_PER_WAITING * (len(self._held_back) + self._spawner.waiting)
+
+        while await self._ended.until(lambda: self._has_new_endings):
+            await self._ended.until(is_due, _BATCHING_DELAY)
+            self._has_new_endings, self._are_endings_due = False, True
+            self._needs_write.set()
 
     async def _write_state(self) -> None:
         """Write the changes of tasks to the state store, and only then start the new tasks and report the ended ones.
@@ -160,8 +195,9 @@ class Runner:
                     await self._needs_write.wait()
             is_settling_due = not self._needs_write.is_set()
             self._needs_write.clear()
-            assigned, unrecorded = self._assigned, dict(self._unrecorded)
-            known = self._running.keys() | unrecorded.keys() | self._recorded
+            assigned, unrecorded = self._assigned, dict(self._unrecorded) if self._are_endings_due else {}
+            self._are_endings_due = False
+            known = self._running.keys() | self._unrecorded.keys() | self._recorded
             new = self._admit([task for task in (assigned or {}).values() if task.id not in known])
             settled = set() if assigned is None else (self._recorded | unrecorded.keys()) - assigned.keys()
             if not (new or unrecorded or (settled and is_settling_due)):
@@ -181,6 +217,7 @@ class Runner:
                     self._update_task(task_id)
                 else:  # The cluster may have stopped listing it during the write.
                     self._needs_write.set()
+            self._give_turns()
 
     def _admit(self, new: list[Task]) -> dict[str, float]:
         """Return the creation time of each new task that there is room for. A task being stopped needs no room."""
@@ -217,8 +254,17 @@ class Runner:
         else:
             directory = TaskDirectory(self.root / task_id)
             self._running[task_id] = TaskRunner(
-                directory, self._launcher.prepare, self._spawner, self._report, self._launcher.while_connected
+                directory,
+                self._launcher.prepare,
+                self._spawner,
+                self._report,
+                self._launcher.while_connected,
+                partial(self._end_turn, task_id),
             )
+            self._unfinished.add(task_id)
+            if not (os.path.exists(directory.path) and (directory.is_claimed() or directory.is_locked())):
+                self._held_back.add(task_id)
+                self._running[task_id].hold_back()
             self._group.create_task(self._run_task(task_id, directory))
 
     async def _run_task(self, task_id: str, directory: TaskDirectory) -> None:
@@ -231,8 +277,10 @@ class Runner:
         )
         has_stderr = bool(stderr) and report.state in (TaskState.FAILED, TaskState.LOST)
         del self._running[task_id]
+        self._end_turn(task_id)
         self._unrecorded[task_id] = _EndedTask(report, bool(stdout), has_stderr, has_files, state is not None)
-        self._needs_write.set()
+        self._has_new_endings = True
+        self._ended.fire()
 
     def _report(self, report: Report) -> None:
         logger.info(

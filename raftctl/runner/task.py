@@ -28,6 +28,7 @@ from raftctl.runner.spawner import Spawner
 from raftctl.runner.supervisor import client, protocol
 from raftctl.runner.task_directory import Exit, FinalState, Launch, TaskDirectory
 from statemachine.kernel.errors import Denied, Error, Rejected, Removed, StorageError
+from statemachine.model.jobs import prefetching
 from statemachine.model.jobs.tasks import HealthStatus, Report, Task, TaskState
 from statemachine.model.jobs.why import format_size
 from statemachine.runtime.backoff import Backoff
@@ -57,8 +58,10 @@ class TaskRunner:
         spawner: Spawner,
         report: Callable[[Report], None],
         while_connected: WhileConnected = lambda *_: contextlib.nullcontext(),
+        on_exit: Callable[[], None] = lambda: None,
     ) -> None:
-        self._while_connected = while_connected
+        """`on_exit` may be called when the task's processes are gone, which is a little before `run` returns."""
+        self._while_connected, self._on_exit = while_connected, on_exit
         self._id, self._directory = directory.path.name, directory
         self._prepare, self._spawner, self._report = prepare, spawner, report
         self._assigned: Task | None = None
@@ -67,6 +70,7 @@ class TaskRunner:
         self._changed = Signal()
         self._pid: int | None = None
         self._spawns = 0
+        self._has_turn = True
         self._health_failure: str | None = None
         """The reason why this node stopped a service's task that stayed unhealthy, if it did."""
         self.is_connected = False
@@ -78,6 +82,14 @@ class TaskRunner:
         A task that no supervisor has started yet is not started until this is called.
         """
         self._assigned = task
+        self._changed.fire()
+
+    def hold_back(self) -> None:
+        """Have the task wait for `give_turn` once it is prepared. If that takes too long, the task is given back."""
+        self._has_turn = False
+
+    def give_turn(self) -> None:
+        self._has_turn = True
         self._changed.fire()
 
     def stop(self, *, is_shutdown: bool = False) -> None:
@@ -96,7 +108,7 @@ class TaskRunner:
     async def run(self) -> Report:
         """Run the task until it has ended, and return its final report."""
         report = await self._run()
-        is_shutdown = self._is_shutdown or os.path.exists(self._directory.path / _SHUTDOWN)
+        is_shutdown = self._is_shutdown or os.path.exists(f"{self._directory.path}/{_SHUTDOWN}")
         if is_shutdown and report.state is TaskState.STOPPED:
             return replace(report, state=TaskState.LOST, reason="it was stopped, because its machine was shutting down")
         return report
@@ -150,15 +162,20 @@ class TaskRunner:
         directory.path.mkdir(mode=0o700, exist_ok=True)
         seen_at = loop.time()
         while not directory.final_state():
+            finished = None
             with directory.lock() as lock:
                 if lock is not None:
                     if directory.is_claimed() or self._is_claim_deleted():
                         return None
                     if self._spawns == _SPAWN_TRIES:
                         raise OSError(directory.crash() or "its supervisor did not start")
-                    if report := await self._spawn(lock):
+                    if report := await self._get_ready():
                         return report
+                    with unix.bind(directory.socket) as listener, contextlib.suppress(ConnectionError):
+                        finished = await self._spawner.spawn(directory.path, lock, listener, self._on_exit)
                     self._spawns, seen_at = self._spawns + 1, loop.time()
+            if finished and await finished:  # A short task needs no connection, and is never reported as running.
+                continue
             try:
                 await self._stay_connected()
                 seen_at = loop.time()
@@ -168,8 +185,8 @@ class TaskRunner:
                 await asyncio.sleep(_RECONNECT_PAUSE)
         return None
 
-    async def _spawn(self, lock: int) -> Report | None:
-        """Prepare the task and request a supervisor. If the task must not start, return its final report instead."""
+    async def _get_ready(self) -> Report | None:
+        """Prepare the task for a supervisor. If the task must not start, return its final report instead."""
         await self._changed.until(lambda: self._assigned or self._stopping)
         task = self._assigned
         if task and task.state is TaskState.RUNNING:
@@ -177,10 +194,10 @@ class TaskRunner:
         if task and not self._stopping:
             processes.require_pidfds()
             await self._prepare_unless_stopped(task)
+        if not await self._changed.until(lambda: self._has_turn or self._stopping, prefetching.LONGEST_WAIT):
+            return Report(self._id, TaskState.STOPPED, reason="stopped before it started", is_given_back=True)
         if self._stopping:
             return Report(self._id, TaskState.STOPPED, reason="stopped before it started")
-        with unix.bind(self._directory.socket) as listener, contextlib.suppress(ConnectionError):
-            await self._spawner.spawn(self._directory.path, lock, listener)
         return None
 
     async def _prepare_unless_stopped(self, task: Task) -> None:

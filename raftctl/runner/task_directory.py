@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -160,6 +161,8 @@ class Launch(msgspec.Struct):
     """Whether stdout is stored whole, and is not a log."""
     stdout_timeout: float = 60.0
     """How long a task waits for disk space for a stdout that is a result, before it fails."""
+    may_enter_cgroups: bool = False
+    """Whether the supervisor may enter `cgroups` to start a process there, which is quicker than moving the process."""
 
 
 class SupervisorIdentity(msgspec.Struct):
@@ -207,9 +210,16 @@ class TaskDirectory:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.socket = path / protocol.SOCKET
-        self.work = path / protocol.WORK
-        self._launch, self._disowned = path / protocol.LAUNCH, path / "disowned"
+        self._launch, self._disowned = f"{path}/{protocol.LAUNCH}", f"{path}/disowned"
+        self._claim = f"{path}/{protocol.CLAIM}"
+
+    @cached_property
+    def socket(self) -> Path:
+        return self.path / protocol.SOCKET
+
+    @cached_property
+    def work(self) -> Path:
+        return self.path / protocol.WORK
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[int | None]:
@@ -228,11 +238,11 @@ class TaskDirectory:
 
     def is_prepared(self) -> bool:
         """Return whether the task's launch file has been written."""
-        return self._launch.exists() or self._disowned.exists()
+        return os.path.exists(self._launch) or os.path.exists(self._disowned)
 
     def is_claimed(self) -> bool:
         """Return whether a supervisor has claimed the task. If so, it must never be started again."""
-        return (self.path / protocol.CLAIM).exists()
+        return _exists(self._claim)
 
     def require_known(self) -> None:
         """Raise `StorageError` for a task of a later release, which would otherwise look damaged and be killed."""
@@ -289,12 +299,12 @@ class TaskDirectory:
 
     def delete_secrets(self) -> None:
         with contextlib.suppress(OSError):
-            (self.path / protocol.SECRETS).unlink()
+            os.unlink(f"{self.path}/{protocol.SECRETS}")
 
     def disown(self) -> None:
         """Rename the launch file. A supervisor that is still running notices this, and kills its task."""
         with contextlib.suppress(OSError):
-            self._launch.rename(self._disowned)
+            os.rename(self._launch, self._disowned)
 
     def folders(self) -> list[str]:
         """Return the path of this directory, and of the working directory if that is elsewhere."""
@@ -326,7 +336,7 @@ class TaskDirectory:
     def _read_launch(self, kind: type[T]) -> T | None:
         for path in (self._launch, self._disowned):
             with contextlib.suppress(OSError, *_DECODE_ERRORS):
-                return msgspec.json.decode(path.read_bytes(), type=kind)
+                return msgspec.json.decode(libc.read_file(path), type=kind)
         return None
 
     def _claim_line(self, line: str, kind: type[T]) -> T | None:
@@ -336,13 +346,21 @@ class TaskDirectory:
         return None
 
     def _read_claim(self) -> bytes:
-        claim = self.path / protocol.CLAIM
         try:
-            return claim.read_bytes()
+            return libc.read_file(self._claim)
         except PermissionError:  # A stray `chmod` by the task must not stop the node.
             self.path.chmod(0o700)
-            claim.chmod(0o600)
-            return claim.read_bytes()
+            os.chmod(self._claim, 0o600)
+            return libc.read_file(self._claim)
+
+
+def _exists(path: str) -> bool:
+    """Return whether a file exists. Unlike `os.path.exists`, this raises an error that leaves that open."""
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def try_lock(descriptor: int) -> bool:

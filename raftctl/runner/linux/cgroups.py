@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
 
-from raftctl.runner.linux import mounts
+from raftctl.runner.linux import libc, mounts
 from statemachine.model.jobs.spec import Limits
 from statemachine.protocol.types import HealthCheck
 
@@ -27,6 +27,7 @@ _OOM_COUNTERS = {1: "memory.oom_control", 2: "memory.events"}
 _SYSTEM_OOM_COUNTER = "/proc/vmstat"
 _PERIOD, _LEAST_QUOTA = 100_000, 1000
 _MAX_PIDS = 2**22
+_ROOM_FOR_SUPERVISOR = 64 * 2**20
 _RUNC_THREADS = 16
 """The number of extra processes that a container task's cgroup allows, so that runc can start the container.
 
@@ -129,6 +130,15 @@ class Cgroups:
         unenforced = [CONTROLLERS[name] for name in wanted if CONTROLLERS[name] in self.unenforced]
         return ProcessCgroups(list(dict.fromkeys(map(str, groups.values()))), counter, unenforced)
 
+    def may_be_entered(self, limits: Limits) -> bool:
+        """Return whether a supervisor may enter a task's cgroups for the moment in which it starts a process.
+
+        It would count against a limit of processes, and be the largest process under a small limit of memory. With
+        version 2, it may not be allowed to return.
+        """
+        is_roomy = not limits.processes and not 0 < limits.memory < _ROOM_FOR_SUPERVISOR
+        return is_roomy and all(parent.version == 1 for parent in self._parents.values())
+
     def shared_oom_counter(self, groups: list[str]) -> str:
         """Return the narrowest counter that includes the OOM kills of a task in these groups that has no memory limit.
 
@@ -166,8 +176,9 @@ class Cgroups:
                     _enable(parent.path, name)
                 (group := self._group(name, task)).mkdir(exist_ok=True)
                 for file, value in _settings(name, amount, parent.version):
-                    if "sw" not in file or (group / file).exists():  # The kernel may not account for swap.
-                        (group / file).write_text(str(value))
+                    if "sw" not in file or os.path.exists(f"{group}/{file}"):  # The kernel may not account for swap.
+                        with open(f"{group}/{file}", "wb", buffering=0) as setting:
+                            setting.write(str(value).encode())
 
     def _amounts(self, limits: Limits) -> dict[str, int]:
         """Return the limits to set, by controller. Version 1 refuses a CPU quota above that of an enclosing group."""
@@ -196,7 +207,7 @@ def _stated(limits: Limits) -> dict[str, int]:
 
 def _cpu_limits(group: Path) -> list[int]:
     """Return a group's CPU quota in millicores, if it has one. No quota is "max" in version 2, and -1 in version 1."""
-    match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
+    match _words(group, "cpu.max") or _words(group, "cpu.cfs_quota_us") + _words(group, "cpu.cfs_period_us"):
         case [quota, period] if quota.isdecimal():
             return [int(quota) * 1000 // int(period)]
     return []
@@ -208,17 +219,17 @@ def _memory_limits(group: Path) -> list[int]:
     Above `memory.high`, processes are throttled almost to a halt. Version 1 states the lowest limit of the group and
     its ancestors, including those that a container cannot see.
     """
-    words = _words(group / "memory.max") + _words(group / "memory.high")
-    if own := _words(group / "memory.limit_in_bytes"):
-        pairs = itertools.pairwise(_words(group / "memory.stat"))
+    words = _words(group, "memory.max") + _words(group, "memory.high")
+    if own := _words(group, "memory.limit_in_bytes"):
+        pairs = itertools.pairwise(_words(group, "memory.stat"))
         words += own + [value for name, value in pairs if name == "hierarchical_memory_limit"]
     return [int(word) for word in words if word.isdecimal()]
 
 
-def _words(file: Path) -> list[str]:
+def _words(group: Path, name: str) -> list[str]:
     """Return the words in a cgroup's file, or none if the group lacks that file."""
     with contextlib.suppress(OSError):
-        return file.read_text().split()
+        return libc.read_file(f"{group}/{name}").decode().split()
     return []
 
 

@@ -36,6 +36,18 @@ def closing(descriptor: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+def read_file(path: str) -> bytes:
+    """Return the contents of a small file, with a third of the system calls that `open` makes."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        data = b""
+        while more := os.read(descriptor, 2**16):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
+
+
 def pidfd_open(pid: int) -> int:
     return _syscall(_PIDFD_OPEN, pid, 0)
 

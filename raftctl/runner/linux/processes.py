@@ -10,6 +10,7 @@ caller checks that the process is still its own before it sends a signal, as `si
 import contextlib
 import errno
 import os
+import resource
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -111,10 +112,24 @@ def signal_tree(root: int, number: int, wanted: Callable[[int], bool] = lambda _
     return count
 
 
-def reap(on_exit: Callable[[int, int], None]) -> bool:
-    """Reap the children that have exited, and return whether any is left. `on_exit` gets each ID and exit code."""
+def has_children() -> bool:
+    """Return whether this process has any child, including a zombie. That is quicker than listing them."""
     with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
+
+
+def reap(
+    on_exit: Callable[[int, int], None], on_usage: Callable[[resource.struct_rusage], None] = lambda _: None
+) -> bool:
+    """Reap the children that have exited, and return whether any is left.
+
+    `on_exit` gets each ID and exit code. `on_usage` gets what each child used, with the descendants that it reaped.
+    """
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.wait4(-1, os.WNOHANG))[0]:
+            on_usage(ended[2])
             on_exit(ended[0], shell_exit_code(os.waitstatus_to_exitcode(ended[1])))
         return True
     return False

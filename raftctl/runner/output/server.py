@@ -15,6 +15,7 @@ from raftctl.runner.supervisor import protocol
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.kernel.errors import NotFound
 from statemachine.protocol.requests.cluster import (
+    SHORT_OUTPUT,
     FileListing,
     FilePiece,
     Files,
@@ -23,6 +24,7 @@ from statemachine.protocol.requests.cluster import (
     ReadFile,
     ReadFiles,
     ReadOutput,
+    ReadShortOutputs,
 )
 from statemachine.runtime.concurrency import off_loop
 
@@ -71,6 +73,22 @@ class OutputServer:
             self._store.note_read(request.task, name)
             self._receipts.consider([request.task])
         return Output(data, start, start - offset, ended)
+
+    async def read_short_outputs(self, request: ReadShortOutputs) -> dict[str, bytes]:
+        """Return the streams that are short and complete. `read_output` can say what is wrong with any other."""
+        found = {}
+        for task in request.tasks:
+            row = await self._store.look_up(task)
+            if row is None or row.final_report is None or row.collected:
+                continue
+            state = (directory := TaskDirectory(self._root / task)).final_state()
+            if state and (size := state.sizes[request.stream]) <= SHORT_OUTPUT:
+                data = OutputStream(directory.path, request.stream).read_start(size)
+                if len(data) == size:
+                    found[task] = data
+                    self._store.note_read(task, request.stream)
+        self._receipts.consider(found)
+        return found
 
     async def sync_results(self, task: str) -> tuple[bool, str | None]:
         """Make an ended task's result files durable. Return whether its job asks for any, and their fingerprint.

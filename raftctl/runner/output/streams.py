@@ -4,6 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
+from raftctl.runner.linux import libc
 from raftctl.runner.supervisor import protocol
 
 _BLOCK = 2**16
@@ -21,6 +22,10 @@ class OutputStream:
             if offset < end and (data := self._read(start, max(offset, start), size)):
                 return max(offset, start), data
         return offset, b""
+
+    def read_start(self, size: int) -> bytes:
+        """Return up to `size` bytes from the stream's first segment, which is quicker than listing the segments."""
+        return self._read(0, 0, size) if size > 0 else b""
 
     def end(self) -> int:
         """Return the offset just past the last stored byte."""
@@ -62,7 +67,7 @@ class OutputStream:
         return sorted(found)
 
     def _read(self, segment: int, offset: int, size: int) -> bytes:
-        path = self._directory / protocol.segment_name(self._name, segment)
-        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-            return os.pread(file.fileno(), size, offset - segment)
+        path = f"{self._directory}/{protocol.segment_name(self._name, segment)}"
+        with contextlib.suppress(FileNotFoundError), libc.closing(os.open(path, os.O_RDONLY)) as file:
+            return os.pread(file, size, offset - segment)
         return b""

@@ -19,7 +19,7 @@ import os
 import resource
 import time
 
-from raftctl.runner.linux import processes
+from raftctl.runner.linux import libc, processes
 from raftctl.runner.supervisor import memory
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 2.0
@@ -39,6 +39,7 @@ class UsageMeter:
     def __init__(self, cgroups: list[str], *, is_container: bool) -> None:
         self._cgroups, self._is_container = cgroups, is_container
         self._peak, self._started_at = 0, 0.0
+        self._reaped_seconds, self._reaped_peak = 0.0, 0
         self.due = float("inf")
         """The monotonic time at which `step` has something to do."""
 
@@ -48,6 +49,11 @@ class UsageMeter:
         self.due = self._started_at + _SHORTEST_PAUSE
         if not self._is_container:
             self._peak = _sizes(payload)[0]
+
+    def add_reaped(self, usage: resource.struct_rusage) -> None:
+        """Count what a child that has been reaped used."""
+        self._reaped_seconds += usage.ru_utime + usage.ru_stime
+        self._reaped_peak = max(self._reaped_peak, 1024 * usage.ru_maxrss)
 
     def step(self) -> None:
         """Sample the task's memory if a sample is due."""
@@ -68,18 +74,17 @@ class UsageMeter:
 
     def totals(self) -> dict[str, object]:
         """Return the task's CPU time in seconds and its peak memory in bytes, as fields of the claim file."""
-        reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
-        cpu_seconds = max([reaped.ru_utime + reaped.ru_stime, *map(_cpu_seconds, self._cgroups)])
-        inherited = _sizes(os.getpid())[0] + _SET_UP_MEMORY
-        if (largest := 1024 * reaped.ru_maxrss) > max(inherited, _RUNC_MEMORY * self._is_container):
-            self._peak = max(self._peak, largest)
+        cpu_seconds = max([self._reaped_seconds, *map(_cpu_seconds, self._cgroups)])
+        inherited = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + _SET_UP_MEMORY
+        if self._reaped_peak > max(inherited, _RUNC_MEMORY * self._is_container):
+            self._peak = max(self._peak, self._reaped_peak)
         return {"cpu_seconds": round(cpu_seconds, 3), "peak_memory": self._peak}
 
 
 def _sizes(pid: int) -> tuple[int, int]:
     """Return a process's peak and present resident bytes. Both are 0 if it has exited, or is a stage of runc."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
-        if not (status := file.read()).startswith(_RUNC_INIT) and b"\n" + _PEAK in status:
+    with contextlib.suppress(OSError):
+        if not (status := libc.read_file(f"/proc/{pid}/status")).startswith(_RUNC_INIT) and b"\n" + _PEAK in status:
             peak, resident = (int(status.partition(b"\n" + name)[2].split(None, 1)[0]) for name in (_PEAK, _RESIDENT))
             return 1024 * peak, 1024 * resident
     return 0, 0

@@ -12,6 +12,7 @@ import os
 import sys
 import time
 
+from raftctl.runner.linux import libc
 from raftctl.runner.supervisor import protocol
 
 _READ_SIZE = 2**16
@@ -95,13 +96,17 @@ class Capture:
         self.sync()
         self._close()
 
+    def close_pipe(self) -> None:
+        os.close(self.pipe)
+        os.close(self.write_end)
+
     def sync(self) -> None:
         for offset in self._segments:
             with contextlib.suppress(OSError):
                 self._sync_segment(offset)
 
     def _sync_segment(self, offset: int) -> None:
-        with open(protocol.segment_name(self.stream, offset), "rb") as file:
+        with libc.closing(os.open(protocol.segment_name(self.stream, offset), os.O_RDONLY)) as file:
             os.fsync(file)
 
     def _write(self, data: bytearray) -> int:

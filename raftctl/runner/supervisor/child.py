@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import signal
-import warnings  # noqa: F401 - `os.execvpe` needs it, and would import it anew for each task
+import subprocess
 
 from raftctl.runner.linux import libc, processes
 from raftctl.runner.supervisor import oom, protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
     from raftctl.runner.supervisor.runc import RuncRuntime
@@ -41,15 +43,67 @@ class Child:
 
         On a restart, this first kills whatever the earlier process left in its process group.
         """
-        for end in self._kill_pipe:
+        self.close()
+        self._kill_pipe = os.pipe()
+        launch = self._launch
+        has_tight_cgroups = launch["cgroups"] and not launch.get("may_enter_cgroups")
+        needs_fork = self._runc or launch["user"] or launch["fence"] or has_tight_cgroups or 0 in self._streams
+        return self._fork() if needs_fork else self._spawn()
+
+    def close(self) -> None:
+        """Kill whatever the process has left in its process group."""
+        ends, self._kill_pipe = self._kill_pipe, ()
+        for end in ends:
             os.close(end)
+
+    def _spawn(self) -> str | None:
+        """Start the command without copying this process, which takes a quarter of the time of `_fork`.
+
+        No code of ours runs in the child. So it inherits its OOM score and its cgroups, which this process takes on for
+        that moment, and its group is tied to the supervisor only once it has started.
+        """
+        program = self._find_program()
+        with _inside(self._launch["cgroups"]), oom.raised_score():
+            try:
+                process = subprocess.Popen(
+                    self._command,
+                    executable=program,
+                    stdout=self._streams[1],
+                    stderr=self._streams[2],
+                    cwd=protocol.WORK,
+                    env=self._launch["env"],
+                    start_new_session=True,
+                    close_fds=False,
+                )
+            except (OSError, ValueError) as error:
+                if (path := getattr(error, "filename", "")) is None:  # No process could be created.
+                    raise
+                self.exit_code, reason = self._explain(error, "run", protocol.WORK, is_from_exec=path == program)
+                return reason
+            self._kill_group_with_supervisor(process.pid)
+            process.returncode = 0  # The supervisor reaps its children itself, so `subprocess` must never try.
+            self.pid, self.exit_code = process.pid, None
+        return None
+
+    def _find_program(self) -> str:
+        """Return the path of the command's program if that is plain to see, as trying each folder's is much slower."""
+        name = self._command[0]
+        for folder in () if "/" in name or "\0" in name else self._launch["env"].get("PATH", "").split(":"):
+            if not folder.startswith("/"):
+                break
+            if os.access(path := f"{folder}/{name}", os.X_OK) and os.path.isfile(path):
+                return path
+        return name
+
+    def _fork(self) -> str | None:
+        """Start the command in a copy of this process, which first changes its own user, cgroups or namespaces."""
         errors_in, errors_out = os.pipe()
-        parent, self._kill_pipe = os.getpid(), os.pipe()
-        self.pid, self.exit_code = self._runc.fork() if self._runc else os.fork(), None
-        if self.pid == 0:
-            self._exec(parent, errors_out)
-        os.close(errors_out)
+        parent = os.getpid()
         with open(errors_in, "rb") as pipe:
+            with libc.closing(errors_out):
+                self.pid, self.exit_code = self._runc.fork() if self._runc else os.fork(), None
+                if self.pid == 0:
+                    self._exec(parent, errors_out)
             return pipe.read().decode(errors="replace") or None
 
     def _exec(self, parent: int, errors_out: int) -> None:
@@ -58,7 +112,7 @@ class Child:
         try:
             signal.set_wakeup_fd(-1)
             os.setsid()
-            self._kill_group_with_supervisor()
+            self._kill_group_with_supervisor(os.getpid())
             for cgroup in self._launch["cgroups"]:
                 with open(f"{cgroup}/cgroup.procs", "w") as file:
                     file.write(str(os.getpid()))
@@ -87,36 +141,58 @@ class Child:
             is_ready = True
             os.execvpe(self._command[0], self._command, self._launch["env"])
         except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", error)
-            if is_ready and isinstance(error, FileNotFoundError | PermissionError):
-                if self._is_missing(error):
-                    exit_code, cause = 127, "command not found"
-                elif isinstance(error, FileNotFoundError):
-                    cause = "its interpreter was not found. Check its #! line, also for a Windows line ending"
-            os.write(errors_out, f"cannot {step} {self._command[0][:100]}: {cause}".encode(errors="replace"))
+            exit_code, reason = self._explain(error, step, ".", is_from_exec=is_ready)
+            os.write(errors_out, reason.encode())
         finally:
             os._exit(exit_code)
 
-    def _is_missing(self, error: OSError) -> bool:
+    def _explain(self, error: OSError | ValueError, step: str, work: str, *, is_from_exec: bool) -> tuple[int, str]:
+        """Return the exit code and the reason for a command that could not be started in the directory `work`."""
+        exit_code, cause = 126, getattr(error, "strerror", error)
+        if is_from_exec and isinstance(error, FileNotFoundError | PermissionError):
+            if self._is_missing(error, work):
+                exit_code, cause = 127, "command not found"
+            elif isinstance(error, FileNotFoundError):
+                cause = "its interpreter was not found. Check its #! line, also for a Windows line ending"
+        return exit_code, f"cannot {step} {self._command[0][:100]}: {cause}".encode(errors="replace").decode()
+
+    def _is_missing(self, error: OSError, work: str) -> bool:
         """Return whether the command's file does not exist.
 
         The error of `exec` alone is misleading: it may be about a script's interpreter, or a private folder on `PATH`.
         """
-        name = self._command[0]
+        name, folders = self._command[0], os.get_exec_path(self._launch["env"])
         if "/" in name:
-            return isinstance(error, FileNotFoundError) and not os.path.exists(name)
-        return not any(os.path.isfile(os.path.join(folder, name)) for folder in os.get_exec_path(self._launch["env"]))
+            return isinstance(error, FileNotFoundError) and not os.path.exists(os.path.join(work, name))
+        return not any(os.path.isfile(os.path.join(work, folder, name)) for folder in folders)
 
-    def _kill_group_with_supervisor(self) -> None:
-        """Have the kernel kill this process's group when the supervisor exits, however it exits.
+    def _kill_group_with_supervisor(self, leader: int) -> None:
+        """Have the kernel kill a child's process group when the supervisor exits, however it exits.
 
         Only the supervisor keeps the pipe open. Whichever end its exit closes first, the owner of the other end, which
-        is this group, is sent SIGKILL.
+        is that group, is sent SIGKILL.
         """
         for end in self._kill_pipe:
-            fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(end, fcntl.F_SETOWN, -leader)
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+@contextlib.contextmanager
+def _inside(cgroups: list[str]) -> Iterator[None]:
+    """Move this process into cgroups of version 1 for the block, and then back into their parents."""
+    try:
+        for cgroup in cgroups:
+            _enter(cgroup)
+        yield
+    finally:
+        for cgroup in cgroups:
+            _enter(os.path.dirname(cgroup))
+
+
+def _enter(cgroup: str) -> None:
+    with libc.closing(os.open(f"{cgroup}/tasks", os.O_WRONLY)) as file:
+        os.write(file, b"0")
 
 
 def _switch_user(uid: int, gid: int, groups: list[int], streams: list[int]) -> None:

@@ -1,11 +1,11 @@
 """The supervisor: the parent process of one task, which runs it and records its result, with or without a daemon.
 
-A supervisor runs in the task's directory and holds that directory's lock until it exits. It reads the `launch` file,
+A supervisor runs in the task's directory and holds that directory's lock until it is done. It reads the `launch` file,
 creates the `claim` file, and starts the sidecars and the payload, which is the job's own command. Then one thread waits
 in `select`: it copies output to files, reaps children, answers daemons on its socket, and checks the timeout, the disk
 limit, the lease fence, and the memory limit if no cgroup enforces that. When the payload has exited or must be stopped,
-the supervisor stops every remaining process, writes the result into the claim, and exits. `protocol.py` describes the
-files and the socket.
+the supervisor stops every remaining process, and writes the result into the claim. Its process then exits, or takes
+another task (`forking.py`). `protocol.py` describes the files and the socket.
 
 It maintains these invariants:
 
@@ -29,6 +29,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from functools import cache
 
 from raftctl.runner.linux import libc, processes
 from raftctl.runner.supervisor import exec_command, oom, ports, protocol
@@ -54,6 +55,7 @@ The wait lasts at most `_VERDICT_TIMEOUT` seconds, with a check every `_VERDICT_
 """
 _NO_SPACE, _STDERR_TAIL_BYTES = b"no space left on device", 1024
 _KILLED = processes.shell_exit_code(-signal.SIGKILL)
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class SidecarProcess:
@@ -76,11 +78,12 @@ class Supervisor:
     """Runs the task whose directory is the current directory."""
 
     def __init__(self, listener: socket.socket) -> None:
-        with open(protocol.LAUNCH, "rb") as file:
-            launch = self._launch = json.load(file)
+        launch = self._launch = json.loads(libc.read_file(protocol.LAUNCH))
         if launch["version"] != protocol.VERSION:  # A restarted fork server runs whatever is installed by then.
             raise ValueError("another release of raftctl was installed under its node's daemon. Restart the daemon")
+        self._has_secrets = False
         with contextlib.suppress(FileNotFoundError), open(protocol.SECRETS, "rb") as file:
+            self._has_secrets = True
             launch["env"].update(os.fsdecode(pair).split("=", 1) for pair in file.read().split(b"\0"))
             os.unlink(protocol.SECRETS)
         self._ports = [ports.reserve() for _ in launch["ports"]]
@@ -111,14 +114,11 @@ class Supervisor:
         groups = launch["container"].get("groups", []) if self._runc else launch["cgroups"]
         self._meter = UsageMeter(groups, is_container=self._runc is not None)
         self._disowned = self._terminated = False
-        self._signal_pipe, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._signal_pipe = _become_parent()
         signal.signal(signal.SIGTERM, self._note_termination)
-        libc.adopt_orphans()
 
-    def run(self) -> None:
-        """Claim the task, run it until all of its processes have ended, and record the result."""
+    def run(self, on_exit: Callable[[], None]) -> None:
+        """Claim the task, run it until all of its processes have ended, call `on_exit`, and record the result."""
         self._claim()
         started_at, error = time.time(), None if self._is_fenced() else self._start()
         self._socket.on_exec = self._start_command
@@ -147,6 +147,7 @@ class Supervisor:
             self._stop_processes(self._own_children)
         if self._fence:
             self._fence.cancel()
+        on_exit()
         for capture in self._captures:
             capture.drain()
         if not (error or ending):
@@ -170,6 +171,7 @@ class Supervisor:
         if any(capture.size for capture in self._captures):
             _sync_directory(".")
         if not os.path.lexists(protocol.CLAIM) and os.path.exists(protocol.LAUNCH):
+            os.close(self._claim_file)
             self._claim()  # The payload has deleted it, and would look as if it had never been started.
         self._write_exit(exit_)
         self._write("final_state", final_state)
@@ -177,6 +179,23 @@ class Supervisor:
         for cgroup in self._launch["cgroups"]:
             with contextlib.suppress(OSError):
                 os.rmdir(cgroup)
+
+    def reset(self) -> bool:
+        """Undo what the task has set up in this process, after `run`. Return False if the process must exit instead.
+
+        No later task may meet a container's namespaces, a fence's timer, reserved ports, a secret in memory, or a
+        process that could not be killed.
+        """
+        if self._runc or self._fence or self._ports or self._has_secrets or processes.has_children():
+            return False
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.close(self._claim_file)
+        for capture in self._captures:
+            capture.close_pipe()
+        for process in self._managed():
+            process.close()
+        self._socket.close()
+        return not (self._terminated or self._disowned)
 
     def _write_exit(self, exit_: dict[str, object]) -> None:
         """Record how the payload ended, and what it used. It has failed if a stdout that is a result is incomplete."""
@@ -253,7 +272,7 @@ class Supervisor:
     def _write(self, line: str, fields: object) -> None:
         """Overwrite one line of the claim file in place."""
         offset, size = protocol.CLAIM_LINES[line]
-        os.pwrite(self._claim_file, json.dumps(fields, ensure_ascii=False).encode()[: size - 1].ljust(size - 1), offset)
+        os.pwrite(self._claim_file, _encode(fields).encode()[: size - 1].ljust(size - 1), offset)
 
     def _start(self) -> str | None:
         """Start the sidecars and the payload. Return the reason if one of them could not be started."""
@@ -360,7 +379,7 @@ class Supervisor:
         return [self._payload, *(sidecar.process for sidecar in self._sidecars)]
 
     def _own_children(self) -> list[int]:
-        return processes.children(os.getpid())
+        return processes.children(os.getpid()) if processes.has_children() else []
 
     def _payload_processes(self) -> list[int]:
         """Return this process's children that are not in a sidecar's session."""
@@ -384,7 +403,7 @@ class Supervisor:
                     pipes[descriptor].pump()
                 elif descriptor == self._signal_pipe:
                     os.read(self._signal_pipe, 4096)
-                    processes.reap(self._note_exit)
+                    processes.reap(self._note_exit, self._meter.add_reaped)
                 else:
                     self._socket.handle(descriptor)
             for poller in pollers:
@@ -403,6 +422,16 @@ class Supervisor:
         for process in self._managed():
             if process.pid == pid and process.exit_code is None:
                 process.exit_code = exit_code
+
+
+@cache
+def _become_parent() -> int:
+    """Make this process adopt orphans, and return a pipe that becomes readable at each signal, such as SIGCHLD."""
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    libc.adopt_orphans()
+    return signals
 
 
 def _sync_directory(path: str) -> None:

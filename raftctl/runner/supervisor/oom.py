@@ -1,13 +1,19 @@
 """Makes the kernel's out-of-memory (OOM) killer pick tasks before the daemon, and counts its kills."""
 
 import contextlib
+import os
 import time
+from collections.abc import Iterator
+from functools import cache
+
+from raftctl.runner.linux import libc
 
 SCORE_ADJUSTMENT = 1000
 """The `oom_score_adj` that tasks are given, which is the highest that the kernel allows.
 
 With any less, a daemon that holds most of the memory would be killed before a small task.
 """
+_OWN_SCORE = "/proc/self/oom_score_adj"
 _SAMPLE_INTERVAL = 5.0
 
 
@@ -20,11 +26,33 @@ def raise_score(pid: int | str = "self") -> None:
         file.write(str(SCORE_ADJUSTMENT))
 
 
+@contextlib.contextmanager
+def raised_score() -> Iterator[None]:
+    """Give this process a task's score during the block, so that a child which is started there inherits it."""
+    file, usual = _own_score()
+    with contextlib.suppress(OSError):
+        os.write(file, b"%d" % SCORE_ADJUSTMENT)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.write(file, usual)
+
+
+@cache
+def _own_score() -> tuple[int, bytes]:
+    """Return a descriptor for setting this process's score, or -1 if a sandbox refuses that, and the usual score."""
+    with contextlib.suppress(OSError):
+        return os.open(_OWN_SCORE, os.O_WRONLY), libc.read_file(_OWN_SCORE)
+    return -1, b""
+
+
 def count_kills(counter: str | None) -> int:
     """Return the number of OOM kills in a file: /proc/vmstat, or a cgroup's `memory.oom_control` or `memory.events`."""
     if counter:
-        with contextlib.suppress(OSError), open(counter) as file:
-            return sum(int(line.split()[1]) for line in file if line.startswith("oom_kill "))
+        with contextlib.suppress(OSError):
+            if found := (b"\n" + libc.read_file(counter)).partition(b"\noom_kill ")[2]:
+                return int(found.split(None, 1)[0])
     return 0
 
 

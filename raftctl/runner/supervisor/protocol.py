@@ -40,6 +40,8 @@ CLAIM_LINES = {"supervisor": (0, 512), "exit": (512, 1536), "final_state": (2048
 
 PROVE, STOP, UNTIL, FILLING_DISK = b"prove ", b"stop", b"until ", b"filling disk"
 EXEC = b"exec"
+EXITED, IDLE = b"exited", b"idle"
+"""A supervisor's messages on its channel: its task's processes are gone, and it can take another. See `forking.py`."""
 STOPPED, TIMED_OUT, FENCED, DISOWNED, TERMINATED = "stopped", "timed out", "fenced", "disowned", "terminated"
 """The reasons for which a supervisor ends its task's command, stored as `ending` in the claim file.
 

@@ -33,6 +33,12 @@ class ControlSocket:
     def descriptors(self) -> list[int]:
         return [*self._clients, self._listener.fileno()]
 
+    def close(self) -> None:
+        """Stop listening and close every connection, which tells the daemons that the task has ended."""
+        self._listener.close()
+        for client, _ in self._clients.values():
+            client.close()
+
     def handle(self, descriptor: int) -> None:
         """Accept a connection or read commands, when this one of `descriptors` is readable."""
         if descriptor in self._clients:

@@ -32,10 +32,10 @@ class SpaceWatcher:
         self._storage, self._socket = storage, control_socket
         self._folders = [*storage["folders"], *storage["layers"]]
         self._history: usage.UsageHistory | None = usage.UsageHistory()
-        self._history.add(usage.levels(self._folders), {})
+        self._history.add(found := usage.levels(self._folders), {})
         self._check: Iterator[None] | None = None
         self._limit_due = time.monotonic() + _LIMIT_POLL[0] if storage["limit"] else _NEVER
-        self._levels_due = 0.0
+        self._levels_due = 0.0 if storage["disks"] else time.monotonic() + usage.poll_interval(found)
         self._verdict: str | None = None
 
     @property

@@ -19,7 +19,7 @@ from statemachine.client.api.base import Api, read_pages
 from statemachine.client.api.exec_sessions import AsyncExec, Exec
 from statemachine.client.api.iterations import ended_slots, follow_iteration, read_tasks
 from statemachine.client.api.large_changes import await_effects, call_or_begin
-from statemachine.client.api.logs import Stream, TaskNode
+from statemachine.client.api.logs import Stream, TaskNode, read_short_outputs
 from statemachine.client.api.results import Fetched, Fetcher
 from statemachine.client.files.upload import OnProgress, PreparedJob, UploadProgress, choose_form, uploaded
 from statemachine.client.jobspec import export as job_export
@@ -391,6 +391,14 @@ class AsyncJobs(Api):
         node = TaskNode(self._caller, task, patient=patient or follow, sidecar=sidecar, on_wait=on_wait)
         return node.stream(stream, follow=follow, tail=tail, on_cut=on_cut)
 
+    async def short_outputs(self, tasks: Iterable[TaskInfo], stream: Stream = "stdout") -> dict[str, bytes]:
+        """Return the whole output, by task ID, of those of these tasks that have ended and wrote at most 16 KiB.
+
+        That is much quicker than `output` for many tasks. A task whose output cannot be had at once is left out too, so
+        call `output` for each one that is missing.
+        """
+        return await read_short_outputs(self._caller, tasks, stream)
+
     def exec(
         self, task: str, command: Sequence[str] | str, *, terminal: tuple[int, int] | None = None, term: str = "xterm"
     ) -> contextlib.AbstractAsyncContextManager[AsyncExec]:
@@ -623,6 +631,14 @@ class Jobs(Blocking[AsyncJobs]):
                 task, stream, sidecar=sidecar, follow=follow, tail=tail, patient=patient, on_cut=on_cut, on_wait=on_wait
             ),
         )
+
+    def short_outputs(self, tasks: Iterable[TaskInfo], stream: Stream = "stdout") -> dict[str, bytes]:
+        """Return the whole output, by task ID, of those of these tasks that have ended and wrote at most 16 KiB.
+
+        That is much quicker than `output` for many tasks. A task whose output cannot be had at once is left out too, so
+        call `output` for each one that is missing.
+        """
+        return self._runner.run(lambda: self._inner.short_outputs(tasks, stream))
 
 
 def is_selected(job: JobInfo, active: bool, failed: bool, user: str | None) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import Literal, NamedTuple
 
 from statemachine.client.rpc.client import Caller
-from statemachine.kernel.errors import Invalid, NotFound, OutputMissing, Unavailable
+from statemachine.kernel.errors import Denied, Invalid, NotFound, OutputMissing, Unavailable
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.jobs import views as job_views
 from statemachine.model.jobs.views import TaskInfo, TaskLocation
@@ -17,6 +17,7 @@ from statemachine.protocol.requests.cluster import Request, T
 Stream = Literal["stdout", "stderr"]
 _PLACEMENT_POLL = 0.1
 _AT_ONCE_PER_NODE = 4
+_SHORT_OUTPUTS_TIMEOUT = 1.0
 _SILENT = NodeState.DOWN, NodeState.STOPPED
 
 
@@ -147,6 +148,25 @@ class TaskNode:
     def _is_awaited(self) -> bool:
         is_awaited = self._location.is_awaited
         return self._location.node_state != NodeState.DOWN if is_awaited is None else is_awaited
+
+
+async def read_short_outputs(caller: Caller, tasks: Iterable[TaskInfo], stream: Stream) -> dict[str, bytes]:
+    """Read many tasks' output in each request. `AsyncJobs.short_outputs` describes the result."""
+    if stream not in ("stdout", "stderr"):
+        raise Invalid("a stream is stdout or stderr")
+    by_node, found = defaultdict[str, list[str]](list), dict[str, bytes]()
+    for task in tasks:
+        if task.node and task.state.is_final:
+            by_node[task.node].append(task.id)
+    caller = caller.options(timeout=min(caller.timeout, _SHORT_OUTPUTS_TIMEOUT))
+    for ids in by_node.values():
+        with contextlib.suppress(Unavailable, NotFound, Invalid, Denied):  # Release 0.1 refuses the request.
+            where = await caller.read(job_views.task_location, ids[0], None)
+            if where.node and where.node_state and where.node_state not in _SILENT:
+                for start in range(0, len(ids), requests.SHORT_OUTPUTS_AT_ONCE):
+                    page = tuple(ids[start : start + requests.SHORT_OUTPUTS_AT_ONCE])
+                    found |= await caller.request(requests.ReadShortOutputs(where.node, page, stream))
+    return found
 
 
 class NodeQueues:

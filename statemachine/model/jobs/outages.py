@@ -64,12 +64,14 @@ def update(tx: Transaction, node: Node) -> None:
     if (outage := tx.get(losses.outages, node.id)) is None:
         return
     placed = Counter(task.job for _, task in tx.find(tasks.live_by_node, node.id) if not task.template)
+    prefetched = Counter(task.job for _, task in tx.find(tasks.live_by_node, node.id) if task.is_prefetched)
     unplaced = Counter(task.job for _, task in tx.find(_waiting_for_node, node.id))
     waits, must_replan = [], False
     for name, count in (placed + unplaced).items():
         job = jobs.resolve(tx, name)
         if (deadline := _deadline(tx, node, outage, job)) > tx.clock:
-            waits.append(Wait(name, deadline, count, placed[name] if _is_limited_by_cores(tx, job) else 0))
+            away = placed[name] - prefetched[name] if _is_limited_by_cores(tx, job) else 0
+            waits.append(Wait(name, deadline, count, away))
         elif unplaced[name]:  # The reconciler fails these slots when it next matches the job to the nodes.
             must_replan = True
     review_at = tx.clock if any(overdue(tx, node)) else min((wait.deadline for wait in waits), default=None)

@@ -30,7 +30,16 @@ from statemachine.model.cluster import nodes, record as cluster, upgrades
 from statemachine.model.disks import leases
 from statemachine.model.inputs import versions
 from statemachine.model.inputs.recomputations import recomputations
-from statemachine.model.jobs import dependencies, iterations, losses, outages, receipts, records as jobs, tasks
+from statemachine.model.jobs import (
+    dependencies,
+    iterations,
+    losses,
+    outages,
+    prefetching,
+    receipts,
+    records as jobs,
+    tasks,
+)
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Report, Task, TaskState
@@ -77,7 +86,7 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
             continue
         observed = task.with_report(seen, tx.now)
         if seen.state.is_final:
-            _end_task(tx, observed)
+            _end_task(tx, observed, is_given_back=seen.is_given_back and task.state is TaskState.ASSIGNED)
             touched[task.job] = None
         else:
             tx.put(tasks.tasks, task.id, observed)
@@ -247,7 +256,7 @@ def _tasks_to_stop(view: View, job: JobRecord) -> list[Task]:
     return []
 
 
-def _end_task(tx: Transaction, task: Task) -> None:
+def _end_task(tx: Transaction, task: Task, *, is_given_back: bool) -> None:
     """Store a placed task's final state, free its resources, and either retry its slot or count the slot as ended."""
     assert task.node is not None
     job, spec = jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
@@ -256,6 +265,12 @@ def _end_task(tx: Transaction, task: Task) -> None:
     if spec.disks:
         leases.begin_release(tx, task.id)
     losses.request_review(tx, node.id)
+    prefetching.note_ending(tx, task)
+    if task.is_prefetched:
+        task = replace(task, is_prefetched=False)
+    if is_given_back and task.iteration == job.iteration and not (job.state.is_final or job.rollout):
+        _requeue(tx, job, task)
+        return
     has_died = task.state is TaskState.LOST and not task.evicted and losses.died_under(tx, node.id, task.placed_at or 0)
     deaths = losses.earlier_deaths(tx, task.id) + has_died
     may_retry = deaths < losses.MAX_DEATHS and not (task.only_on and outages.has_given_up(tx, node, job))
@@ -281,6 +296,16 @@ def _end_task(tx: Transaction, task: Task) -> None:
             job = job.counting(failed=1)
     tx.put(tasks.tasks, task.id, replace(task, item=None))
     jobs.save(tx, job)
+
+
+def _requeue(tx: Transaction, job: JobRecord, task: Task) -> None:
+    """Replace a task that its node has given back with a pending one, which is the same attempt at the slot."""
+    again = Task(new_id(tx), task.job, task.iteration, task.slot, task.attempt, task.failures, task.item)
+    if deaths := tx.get(losses.deaths, task.id):
+        tx.put(losses.deaths, again.id, deaths)
+    tasks.delete(tx, [task])
+    tx.put(tasks.tasks, again.id, replace(again, only_on=task.only_on, created_at=task.created_at))
+    jobs.save(tx, job.counting(running=-1, queued=1))
 
 
 def _should_retry(job: JobRecord, task: Task, spec: JobSpec) -> bool:
@@ -320,12 +345,17 @@ def _retry(tx: Transaction, job: JobRecord, spec: JobSpec, task: Task, deaths: i
 
 def can_begin(view: View, job: JobRecord) -> bool:
     """Return whether the job may give more slots their first tasks now."""
-    if job.state.is_final or job.is_waiting or job.outgoing or job.partial_rerun or is_full(view):
-        return False
-    if iterations.must_await_reading(view, job) or _has_too_many_failures(view, job):
+    if is_held_up(view, job):
         return False
     spec = jobs.current_spec(view, job)
     return _have_nodes_changed(view, job) if spec.mode == "global" else _tasks_wanted(view, job, spec) > 0
+
+
+def is_held_up(view: View, job: JobRecord) -> bool:
+    """Return whether the job may begin no slot now, whatever its concurrency."""
+    if job.state.is_final or job.is_waiting or job.outgoing or job.partial_rerun or is_full(view):
+        return True
+    return iterations.must_await_reading(view, job) or _has_too_many_failures(view, job)
 
 
 def _have_nodes_changed(view: View, job: JobRecord) -> bool:
@@ -337,7 +367,7 @@ def _tasks_wanted(view: View, job: JobRecord, spec: JobSpec) -> int:
     """Return how many more slots to begin now. A slot in a back-off does not count against the concurrency."""
     unbegun = min(job.slots - job.begun, job.slots - job.ended - job.live)
     share = max(1, min(TASKS_PER_STEP, _MAX_QUEUED // max(1, jobs.job_counts(view).unfinished)))
-    return min(unbegun, jobs.concurrency(view, spec) - job.live + job.delayed, share - job.queued)
+    return min(unbegun, jobs.unused_concurrency(view, job, spec) - job.queued + job.delayed, share - job.queued)
 
 
 def _begin_in_order(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord:

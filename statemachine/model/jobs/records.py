@@ -320,6 +320,12 @@ class Turn(Record):
     at: float = 0
 
 
+class Prefetched(Record):
+    """The number of a job's live tasks that are prefetched. Its record counts them as `running`."""
+
+    count: int
+
+
 class JobCounts(Record):
     """Totals over all jobs, which `save` and `delete` keep up to date."""
 
@@ -343,6 +349,7 @@ notifying_specs = specs.index("notifying", lambda spec: bool(spec.notify) or Non
 owners = app.table("owners", Owner)
 turns = app.table("turns", Turn)
 """The last turn of each job that has had one. The row with an empty key has the latest of all."""
+prefetched = app.table("prefetched", Prefetched)
 _job_counts = app.table("tally", JobCounts)
 
 iterations = app.table("iterations", Iteration, key=tuple[str, int])
@@ -469,7 +476,7 @@ def set_trigger(tx: Transaction, job: JobRecord, trigger: Trigger) -> None:
 
 
 def concurrency(view: View, spec: JobSpec) -> int:
-    """Return the most tasks that a job with this spec may run at once."""
+    """Return the most tasks that a job with this spec may run at once. Prefetched tasks do not count."""
     if spec.disks:
         return 1
     if spec.concurrency is not None:
@@ -477,6 +484,15 @@ def concurrency(view: View, spec: JobSpec) -> int:
     if spec.mode == "global" or spec.service or spec.gpus:
         return 2**31
     return max(1, cluster.get(view).ready_millicores // 1000) + losses.tasks_away(view, spec.name)
+
+
+def count_prefetched(view: View, name: str) -> int:
+    return row.count if (row := view.get(prefetched, name)) else 0
+
+
+def unused_concurrency(view: View, job: JobRecord, spec: JobSpec) -> int:
+    """Return how many more of a job's tasks its concurrency allows to be placed. It is negative if that has fallen."""
+    return concurrency(view, spec) - job.running + count_prefetched(view, job.name)
 
 
 def job_counts(view: View) -> JobCounts:

@@ -88,10 +88,12 @@ class Report(Record):
     """The most bytes that an ended task's processes had resident together."""
     fingerprint: str | None = None
     """A digest of the names and contents of a task's result files, if it has succeeded and its job has `outputs`."""
+    is_given_back: bool = False
+    """Whether the task is stopped only because it found no turn in time. It has not started, and never will."""
 
     def without_usage(self) -> "Report":
         """Return the report as release 0.1 can read it."""
-        return replace(self, cpu_seconds=None, peak_memory=None, fingerprint=None)
+        return replace(self, cpu_seconds=None, peak_memory=None, fingerprint=None, is_given_back=False)
 
 
 class Deletions(Record):
@@ -157,6 +159,8 @@ class Task(Record):
     version: int = 0
     """The version of the task's result. `inputs/versions.py` explains this field and the next."""
     inputs_version: int = 0
+    is_prefetched: bool = False
+    """Whether the task is placed beyond its job's concurrency, as `prefetching.py` explains."""
 
     @property
     def is_delayed(self) -> bool:
@@ -237,6 +241,7 @@ placeable = tasks.index(
 )
 delayed = tasks.index("delayed", lambda task: task.not_before)
 held = tasks.index("held", lambda task: (task.job, task.iteration, task.slot) if task.is_held else None)
+prefetched = tasks.index("prefetched", lambda task: (task.job, task.node, task.slot) if task.is_prefetched else None)
 pinned = tasks.index("pinned", lambda task: task.only_on and (task.job, task.iteration, task.only_on))
 unstopped = tasks.index(
     "unstopped", lambda task: None if task.stop or task.state.is_final else (task.job, task.iteration)

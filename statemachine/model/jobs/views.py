@@ -215,6 +215,8 @@ def _progress(view: View, job: JobRecord, cache: dict[object, Reason | None]) ->
         if awaited := outages.awaited_nodes(view, job):
             message = f"it has tasks on nodes that are down or stopped: {', '.join(awaited)}"
             why_waiting = Reason("awaiting_node", message)
+        if not job.state.is_final and (prefetched := jobs.count_prefetched(view, job.name)):
+            job = job.counting(running=-prefetched)
         return replace(summarise(job, why_waiting, next_run_at), awaited_nodes=tuple(awaited))
     needed = compute_diff(view, job).needed
     problems = list(services.problems(needed))
@@ -334,10 +336,11 @@ def ended_page(view: View, job: str, iteration: int, start: int) -> Steps[list[T
 
 @app.query(name="live_tasks", role="reader")
 def live_tasks(view: View, job: str) -> list[TaskInfo]:
-    """Return up to a page of the job's tasks that are placed, and have neither ended nor been told to stop."""
+    """Return up to a page of the job's tasks that are placed, and are not prefetched, ended or told to stop."""
     record = history.select(view, job)
     rows = view.find(tasks.unstopped, record.name, *(() if record.rollout else (record.iteration,)))
-    return [describe(view, task) for task in islice((task for _, task in rows if task.node), PAGE)]
+    placed = (task for _, task in rows if task.node and not task.is_prefetched)
+    return [describe(view, task) for task in islice(placed, PAGE)]
 
 
 def describe(view: View, task: Task) -> TaskInfo:

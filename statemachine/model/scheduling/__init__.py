@@ -5,6 +5,7 @@
 - `confinement.py` keeps operators' tasks away from the managers' files.
 - `scheduler.py` chooses among the nodes that the gate would allow.
 - `turns.py` decides which job is served next, and `reservations.py` keeps room free for large tasks.
+- `prefetcher.py` chooses the short tasks that are sent to nodes ahead of their turn.
 - `rivals.py` finds the job that another waits behind, for `job why`.
 - `planner.py` is the leader hook that runs the scheduler and the job reconciler when something changes.
 

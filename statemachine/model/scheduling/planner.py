@@ -13,8 +13,8 @@ from statemachine.model.cluster import disk_space, nodes, record as cluster
 from statemachine.model.disks import leases, queue as disk_queue, records as disks
 from statemachine.model.jobs import iterations, outages, reconciler, records as jobs
 from statemachine.model.kv import sessions
-from statemachine.model.scheduling import confinement
-from statemachine.model.scheduling.ready_gate import place
+from statemachine.model.scheduling import confinement, prefetcher
+from statemachine.model.scheduling.ready_gate import place, prefetch
 from statemachine.model.scheduling.scheduler import Scheduler
 from statemachine.model.services import endpoints
 
@@ -54,6 +54,8 @@ async def plan_work(leader: AsyncLeadership) -> None:
                 scheduler.note_node(view, node_id)
             for name in dict.fromkeys(task.job for task, _ in placements):
                 scheduler.note_job(view, name)
+        if wanted := prefetcher.plan(view, names, dict.fromkeys(changed_nodes), scheduler.is_awaited):
+            await leader.call(prefetch, wanted)
         names |= dict.fromkeys(scheduler.awaited)
         for node_id in outages.nodes_to_review(view, names):
             await leader.call(reconciler.mark_lost, node_id)

@@ -1,4 +1,4 @@
-"""The READY gate: the `place` command, which is the only way that a task is assigned to a node.
+"""The READY gate: the commands `place` and `prefetch`, which are the only ways that a task is assigned to a node.
 
 The leader's scheduler plans from a state that may be out of date by the time its plan commits, and a former leader's
 plan may arrive late. So a plan is only a proposal. Every replica checks each of its placements against the current
@@ -14,50 +14,82 @@ Whoever planned it, a placement is applied only if all of these are true:
 - The job has not ended, or is recomputing lost results. It runs fewer tasks than its concurrency allows.
 - If the job has disks, they are free, the job is first in their queues, and the node has the local ones. The leases are
   granted in the same transaction.
+
+`prefetch` creates tasks that are placed at once, under the same rules for the node. They do not count against the job's
+concurrency, because their node holds them back (`jobs/prefetching.py`).
 """
 
 from msgspec.structs import replace
 
-from statemachine.kernel import App, Transaction, View
+from statemachine.kernel import App, Transaction, View, costs
 from statemachine.model import devices, events
-from statemachine.model.cluster import disk_space, nodes
+from statemachine.model.cluster import disk_space, nodes, upgrades
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import leases, queue as disk_queue
-from statemachine.model.jobs import records as jobs, tasks
+from statemachine.model.jobs import prefetching, reconciler, records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
+from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Task, TaskState
+from statemachine.model.names import new_id
 from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.eligibility import refusal, with_task
 
 app = App("raftctl.placement")
+
+PREFETCHES_AT_ONCE = 16
+"""The most pairs of a job and a node in one `prefetch` command."""
 
 
 def allowance(view: View, job: JobRecord) -> int:
     """Return how many of a job's queued tasks may be placed now, given its concurrency and their back-offs."""
     if not job.may_place or job.queued <= job.delayed:
         return 0
-    return max(0, min(job.queued - job.delayed, jobs.concurrency(view, jobs.current_spec(view, job)) - job.running))
+    return max(0, min(job.queued - job.delayed, jobs.unused_concurrency(view, job, jobs.current_spec(view, job))))
 
 
 @app.command(name="place", quota=False)
 def place(tx: Transaction, placements: tuple[tuple[str, str], ...]) -> int:
     """Apply each (task ID, node ID) placement that the rules still allow, and return how many were applied."""
     gate = _Gate(tx)
-    placed: dict[str, list[str]] = {}
     for task_id, node_id in placements:
-        if task := gate.place(task_id, node_id):
-            placed.setdefault(task.job, []).append(gate.nodes[node_id].name)
-    gate.save()
-    for job, names in placed.items():
-        count = f"{len(names)} task{'s' * (len(names) > 1)}"
-        events.record(
-            tx, "placement", job, f"has {count} placed on {', '.join(sorted(set(names)))}", code="tasks_placed"
-        )
-    return sum(map(len, placed.values()))
+        gate.place(task_id, node_id)
+    return gate.save()
+
+
+def may_prefetch(view: View, job: JobRecord) -> bool:
+    """Return whether a job's next slots may be prefetched.
+
+    That takes a job for which it does no harm if a task that has not started is lost, starts out of order, or starts
+    after another has failed. Its pending tasks come first.
+    """
+    if job.rollout or job.queued > job.delayed or job.begun >= job.slots or job.ended + job.live >= job.slots:
+        return False
+    spec = jobs.current_spec(view, job)
+    if spec.mode == "global" or spec.disks or spec.gpus or spec.counted or spec.inputs:
+        return False
+    if spec.on_lost != "retry" or spec.max_failures is not None or spec.concurrency == 1:
+        return False
+    return upgrades.is_done(view) and not (jobs.unused_concurrency(view, job, spec) or reconciler.is_held_up(view, job))
+
+
+def can_hold_back(node: Node) -> bool:
+    """Return whether a node's release makes prefetched tasks wait for their turn."""
+    return not node.version.startswith("0.1.")
+
+
+@costs.estimate(lambda _, call: sum(300 + 100 * count for *_, count in call.wanted))
+@app.command(name="prefetch", quota=False)
+def prefetch(tx: Transaction, wanted: tuple[tuple[str, str, int], ...]) -> int:
+    """For each (job, node ID, count), begin up to that many slots as prefetched tasks. Return how many were begun."""
+    gate = _Gate(tx)
+    for name, node_id, count in wanted:
+        if any(task.job == name for _, task in tx.find(tasks.live_by_node, node_id)):  # Or else it has no turn.
+            gate.prefetch(name, node_id, count)
+    return gate.save()
 
 
 class _Gate:
-    """Checks and applies the placements of one `place` command.
+    """Checks and applies the placements of one command.
 
     Each placement counts against its job and its node at once, but those records are written only once, by `save`.
     """
@@ -66,23 +98,48 @@ class _Gate:
         self._tx = tx
         self.jobs: dict[str, JobRecord] = {}
         self.nodes: dict[str, Node] = {}
+        self._placed: dict[str, list[str]] = {}
+        """For each job, the name of the node of each task that was placed."""
 
-    def place(self, task_id: str, node_id: str) -> Task | None:
-        """Assign the task to the node and return it, or return None if a rule forbids that."""
+    def place(self, task_id: str, node_id: str) -> None:
+        """Assign the task to the node, unless a rule forbids that."""
         tx = self._tx
         task, node = tx.get(tasks.tasks, task_id), self.nodes.get(node_id) or tx.get(nodes.nodes, node_id)
         if task is None or node is None or not task.may_become(TaskState.ASSIGNED):
-            return None
+            return
         job, spec = self.jobs.get(task.job) or jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
         is_its_turn = task.iteration == job.iteration and not task.is_delayed and allowance(tx, job) > 0
         if not is_its_turn or task.only_on not in (None, node_id):
-            return None
+            return
         if refusal(node, spec := confinement.for_placement(tx, spec), tx.get(disk_space.by_node, node_id)):
-            return None
+            return
         if spec.disks:
             if disk_queue.obstacle(tx, job) or disk_queue.home_of(tx, job.disks) not in (None, node_id):
-                return None
+                return
             leases.grant(tx, task, node_id, job.disks)
+        self._assign(task, job, spec, node)
+
+    def prefetch(self, name: str, node_id: str, count: int) -> None:
+        """Begin up to `count` of a job's next slots on the node, for as long as the rules allow."""
+        tx = self._tx
+        job, node = (
+            self.jobs.get(name) or tx.get(jobs.jobs, name),
+            self.nodes.get(node_id) or tx.get(nodes.nodes, node_id),
+        )
+        if job is None or node is None or not (can_hold_back(node) and may_prefetch(tx, job)):
+            return
+        spec, space, first = confinement.spec_to_place(tx, job), tx.get(disk_space.by_node, node_id), job.begun
+        for slot in range(first, min(job.slots, first + min(count, job.slots - job.ended - job.live))):
+            if refusal(node, spec, space) or any(tx.find(tasks.by_slot, name, job.iteration, slot)):
+                break  # The reconciler skips a slot whose result a partial rerun has kept.
+            item = spec.item(tx, slot)
+            task = Task(new_id(tx), name, job.iteration, slot, item=item, created_at=tx.now, is_prefetched=True)
+            self._assign(task, replace(job, begun=slot + 1, queued=job.queued + 1), spec, node)
+            job, node = self.jobs[name], self.nodes[node_id]
+        prefetching.count(tx, name, job.begun - first)
+
+    def _assign(self, task: Task, job: JobRecord, spec: JobSpec, node: Node) -> None:
+        tx, task_id, node_id = self._tx, task.id, node.id
         confinement.note_placement(tx, node, spec)
         tx.put(tasks.tasks, task_id, replace(task, node=node_id, state=TaskState.ASSIGNED, placed_at=tx.now, near=None))
         state = job.state if job.recomputing else JobState.RUNNING
@@ -91,11 +148,16 @@ class _Gate:
         self.nodes[node_id] = with_task(node, spec)
         if spec.gpus:
             tx.put(devices.grants, task_id, devices.Grant(self.nodes[node_id].held_gpus[-spec.gpus :]))
-        return task
+        self._placed.setdefault(job.name, []).append(node.name)
 
-    def save(self) -> None:
+    def save(self) -> int:
+        """Write the jobs, the nodes and an event for each job, and return the number of tasks that were placed."""
         for job in self.jobs.values():
             jobs.save(self._tx, job)
         jobs.record_turns(self._tx, self.jobs)
         for node in self.nodes.values():
             nodes.save(self._tx, node)
+        for name, names in self._placed.items():
+            message = f"has {len(names)} task{'s' * (len(names) > 1)} placed on {', '.join(sorted(set(names)))}"
+            events.record(self._tx, "placement", name, message, code="tasks_placed")
+        return sum(map(len, self._placed.values()))

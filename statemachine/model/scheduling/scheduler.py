@@ -150,6 +150,10 @@ class Scheduler:
             del self._queues[key]
         return placements
 
+    def is_awaited(self, node: Node) -> bool:
+        """Return whether a waiting job could use room on this node."""
+        return any(is_eligible(node, queue.spec) for queue in self._turns.sizes)
+
     def _matches(
         self, view: View, queue: _JobQueue, job: jobs.JobRecord, priority: int
     ) -> Iterator[tuple[Task, str | None]]:

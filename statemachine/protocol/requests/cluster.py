@@ -259,6 +259,19 @@ class ReadOutput(Request[Output], tag="ReadOutput"):
     sidecar: str | None = None
 
 
+SHORT_OUTPUT, SHORT_OUTPUTS_AT_ONCE = 2**14, 64
+"""The most bytes of each task, and the most tasks, in the answer to `ReadShortOutputs`."""
+
+
+class ReadShortOutputs(Request[dict[str, bytes]], tag="ReadShortOutputs"):
+    """Returns the whole output, by task, of those of a node's tasks that have ended and have written little."""
+
+    required_role = "reader"
+    node: str
+    tasks: Annotated[tuple[str, ...], msgspec.Meta(max_length=SHORT_OUTPUTS_AT_ONCE)]
+    stream: Literal["stdout", "stderr"]
+
+
 class FilePiece(msgspec.Struct):
     """A part of one of a task's result files."""
 
@@ -359,7 +372,8 @@ class StopNode(Request[int], tag="StopNode"):
 
 
 ForLeader = store.Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode
-ForNodeFiles = ReadOutput | ReadFiles | ListFiles | ReadFile | ReadVolume | ForInputs | ReadUsage | ForExec
+ForResults = ReadOutput | ReadShortOutputs | ReadFiles | ListFiles | ReadFile
+ForNodeFiles = ForResults | ReadVolume | ForInputs | ReadUsage | ForExec
 ForRunner = ForNodeFiles | DrainNode | StopNode
 FromRunner = (
     ClaimIdentity | Register | Renew | Deregister | NextNodeAssignment | FetchSecrets | FetchLogin | CertifyRegistry

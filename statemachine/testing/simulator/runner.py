@@ -20,7 +20,7 @@ from statemachine.model.disks.leases import Lease, LeaseGrant, LeaseState
 from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import VolumeState
 from statemachine.model.inputs import commands as input_commands, queries as input_queries
-from statemachine.model.jobs import receipts, reconciler, records as jobs, tasks
+from statemachine.model.jobs import prefetching, receipts, reconciler, records as jobs, tasks
 from statemachine.model.jobs.tasks import HealthStatus, Report, Task, TaskState
 from statemachine.node.lease_renewer import LeaseRenewer
 from statemachine.protocol.requests.runner_commands import runner_command
@@ -32,6 +32,9 @@ _LONGEST_RUNS = 0.3, 2.0, 6.0
 _FAILURE_RATE = 0.25
 _READ_AFTER = 1.0
 _DAMAGE_RATE = 0.1
+SHORT_JOB = "short"
+"""The name of a job whose tasks are nearly all short enough to be prefetched."""
+_SHORT_RUNS = *[0.02] * 15, 4.0
 STAGE_PREFIX = "stage-"
 """The start of the names of the jobs that may have inputs. A simulated runner reads no other job's spec for them."""
 
@@ -66,6 +69,8 @@ class SimulatedRunner:
         self._caller, self._node_id, self._states, self._random = caller, node_id, states, random
         self._assigned: dict[str, Task] = {}
         self._healthy: set[str] = set()
+        self._held_back: set[str] = set()
+        self._given_back: set[str] = set()
         self._changed = Signal()
         states.update({task_id: TaskState.LOST for task_id, state in states.items() if not state.is_final})
 
@@ -83,6 +88,7 @@ class SimulatedRunner:
             for task_id in self._states:
                 if task_id not in assigned:  # The cluster gave up on the task while this node was unreachable.
                     self._end(task_id, TaskState.STOPPED)
+            self._give_turns()
             self._changed.fire()
 
     async def _send_receipt(self, task_ids: tuple[str, ...]) -> None:
@@ -93,12 +99,28 @@ class SimulatedRunner:
     def _apply_assignment(self, task: Task) -> None:
         if task.id not in self._states:
             self._states[task.id] = TaskState.ASSIGNED
-            if self._mounts or task.job.startswith(STAGE_PREFIX):
+            if task.job == SHORT_JOB:
+                self._held_back.add(task.id)
+                asyncio.get_running_loop().call_later(prefetching.LONGEST_WAIT, self._give_back, task.id)
+            elif self._mounts or task.job.startswith(STAGE_PREFIX):
                 self._caller.spawn(partial(self._prepare, task, self._mounts))
             else:
                 self._start(task)
         if task.stop:
             self._end(task.id, TaskState.STOPPED)
+
+    def _give_turns(self) -> None:
+        if self._held_back:
+            known = (task_id for task_id in self._assigned if task_id in self._states)
+            unfinished = {task_id for task_id in known if not self._states[task_id].is_final}
+            for task in prefetching.next_to_start(self._assigned.values(), self._held_back, unfinished):
+                self._held_back.remove(task.id)
+                self._start(task)
+
+    def _give_back(self, task_id: str) -> None:
+        if task_id in self._held_back:
+            self._given_back.add(task_id)
+            self._end(task_id, TaskState.STOPPED)
 
     async def _prepare(self, task: Task, mounts: SimulatedMounts | None) -> None:
         try:
@@ -130,7 +152,7 @@ class SimulatedRunner:
 
     def _start(self, task: Task) -> None:
         self._states[task.id] = TaskState.RUNNING
-        seconds = self._random.choice(_LONGEST_RUNS) * self._random.random()
+        seconds = self._random.choice(_SHORT_RUNS if task.job == SHORT_JOB else _LONGEST_RUNS) * self._random.random()
         final_state = TaskState.FAILED if self._random.random() < _FAILURE_RATE else TaskState.SUCCEEDED
         if not task.template:
             asyncio.get_running_loop().call_later(seconds, self._end, task.id, final_state)
@@ -148,6 +170,8 @@ class SimulatedRunner:
             self._states[task_id] = final_state
             if self._mounts:
                 self._mounts.unmount(task_id)
+            self._held_back.discard(task_id)
+            self._give_turns()
             self._changed.fire()
 
     async def _send_reports(self) -> None:
@@ -166,6 +190,8 @@ class SimulatedRunner:
         health = HealthStatus(True) if task_id in self._healthy else None
         has_result = task_id in self._inputs_read and self._states[task_id] is TaskState.SUCCEEDED
         fingerprint = fingerprint_of(task_id, has_inputs=bool(self._inputs_read[task_id])) if has_result else None
+        if task_id in self._given_back:
+            return Report(task_id, TaskState.STOPPED, is_given_back=True)
         return Report(task_id, self._states[task_id], pid=1, health_status=health, fingerprint=fingerprint)
 
 

@@ -7,6 +7,24 @@ TASK_GC = "../raftctl/runner/gc.py"
 
 MUTATIONS = [
     Mutation(
+        "test_a_daemon_killed_among_short_tasks_runs_each_once_and_within_the_concurrency",
+        "../raftctl/runner/runner.py",
+        "self._running[task_id].hold_back()",
+        "pass",
+    ),
+    Mutation(
+        "test_a_supervisor_that_has_held_a_secret_or_a_port_takes_no_other_task",
+        SUPERVISOR,
+        " or self._has_secrets",
+        "",
+    ),
+    Mutation(
+        "test_a_short_output_is_sent_and_counts_as_read_only_if_it_is_whole",
+        "../raftctl/runner/output/server.py",
+        "if len(data) == size:",
+        "if True:",
+    ),
+    Mutation(
         "test_a_task_that_changes_its_environment_does_not_change_the_next_ones",
         "../raftctl/runner/drivers/python/environments.py",
         " and ready.fingerprint == _fingerprint(path)",

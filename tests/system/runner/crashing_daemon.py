@@ -7,6 +7,9 @@ import signal
 import sys
 
 import psutil
+from msgspec.structs import replace
+
+from raftctl.runner import spawner, task
 
 STEPS = {
     "before the record": ("state:StateStore.add", ""),
@@ -23,6 +26,22 @@ STEPS = {
     "deleted but not forgotten": ("state:StateStore.forget", ""),
 }
 """The function that it dies on entering, and a word that the call must mention besides the task."""
+SHORT_STEPS = {
+    "before a hand-over to an idle supervisor": ("spawner:Spawner._send_to_idle", lambda spawner, *_: spawner._idle),
+    "after a hand-over to an idle supervisor": (
+        "spawner:Spawner._dismiss_after",
+        lambda spawner, channel, _: channel in spawner._busy and channel in spawner._timers,
+    ),
+    "a supervisor is idle again": ("spawner:Spawner._receive", lambda *_: True),
+    "a prefetched task gets its turn": ("task:TaskRunner.give_turn", lambda task: task._assigned.is_prefetched),
+    "prefetched and ended, but unreported": (
+        "runner:Runner._report",
+        lambda runner, report: report.state.is_final and runner._assigned[report.task].is_prefetched,
+    ),
+    "given back but unrecorded": ("state:StateStore.end", lambda _, report: report.is_given_back),
+    "given back but unreported": ("runner:Runner._report", lambda _, report: report.is_given_back),
+}
+"""The steps that only a job of many short tasks has, each with the function and a condition on its arguments."""
 
 
 def before(place, action):
@@ -52,10 +71,19 @@ def doom(step):
     before(place, die)
     before("state:StateStore.add", lambda _, given: tasks.extend(given))
     if step == "between spawn and claim":  # The request waits in the socket of a spawner that is frozen.
-        before("spawner:Spawner.spawn", lambda spawner, *_: psutil.Process(spawner._process.pid).suspend())
+        before("spawner:Spawner.spawn", lambda own, *_: psutil.Process(own._process.pid).suspend())
+
+
+def doom_among_short_tasks(step):
+    """Also have every task count as short, however busy the machine is."""
+    place, is_due = SHORT_STEPS[step]
+    before(place, lambda *args: is_due(*args) and os.kill(os.getpid(), signal.SIGKILL))
+    spawner.SHORT_TASK = spawner.IDLE_TIMEOUT = 600
+    usual = task.final_report
+    task.final_report = lambda *args: replace(report := usual(*args), ended_at=report.started_at)
 
 
 if __name__ == "__main__":
-    doom(sys.argv[1])
+    (doom if sys.argv[1] in STEPS else doom_among_short_tasks)(sys.argv[1])
     del sys.argv[:2]
     runpy.run_path(sys.argv[0], run_name="__main__")

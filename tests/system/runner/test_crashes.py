@@ -1,5 +1,6 @@
 """A real daemon is killed at each step of a task's life, and at random."""
 
+import itertools
 import signal
 import subprocess
 import sys
@@ -46,6 +47,29 @@ def test_a_daemon_killed_at_any_step_runs_the_payload_once_and_reports_its_exit_
     gate.open()
 
     assert_true_result(jobs, name, gate)
+
+
+@pytest.mark.parametrize("step", crashing_daemon.SHORT_STEPS)
+def test_a_daemon_killed_among_short_tasks_runs_each_once_and_within_the_concurrency(
+    jobs, runner, gate, tmp_path, step
+):
+    (log := tmp_path / "log").touch()
+    slow = f"case $RAFTCTL_SLOT in 1[01]) {gate.command()[-1]};; esac"  # These two hold up those behind them.
+    script = f"echo 1 $RAFTCTL_SLOT >> {log}; {slow}; echo $RAFTCTL_SLOT; echo -1 $RAFTCTL_SLOT >> {log}"
+    daemon = start_doomed(runner, step)
+    if "given back" not in step:
+        gate.open()
+    name = submit(jobs, script, completions=40, concurrency=2)
+    assert daemon.wait(TIMEOUT) == -signal.SIGKILL
+
+    runner.start()
+    gate.open()
+
+    assert jobs.wait(name, TIMEOUT).state == "succeeded"
+    changes, tasks = [tuple(map(int, line.split())) for line in log.read_text().splitlines()], jobs.tasks(name)
+    assert sorted(slot for change, slot in changes if change > 0) == list(range(40))
+    assert max(itertools.accumulate(change for change, _ in changes)) <= 2
+    assert [(task.attempt, stdout(jobs, task)) for task in tasks] == [(1, f"{slot}\n") for slot in range(40)]
 
 
 @pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL], ids=["late", "never"])

@@ -19,7 +19,7 @@ from statemachine.replica.member import Member
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.node import SimulatedNode
-from statemachine.testing.simulator.runner import is_output_read
+from statemachine.testing.simulator.runner import SHORT_JOB, is_output_read
 from statemachine.testing.simulator.workloads.alerts import REMOVED_JOB
 from statemachine.testing.simulator.workloads.operator import OperatorWorkload
 
@@ -31,13 +31,17 @@ FAILS_FAST = _NAMES[-1]
 
 
 class JobWorkload(OperatorWorkload):
-    """Applies, stops and reruns two random jobs. The first may have a schedule, and the second may depend on it."""
+    """Applies, stops and reruns two random jobs. The first may have a schedule, and the second may depend on it.
+
+    A third job runs once, and has short tasks.
+    """
 
     def __init__(self, cluster: SimulatedCluster) -> None:
         super().__init__(cluster, longest_pause=4.0)
 
     def start(self) -> None:
-        self._start_acting(lambda: self._apply(*_NAMES))
+        short = JobSpec(SHORT_JOB, ("work",), 24, concurrency=2, needs=Resources(100), lost_after=6.0)
+        self._start_acting(lambda: self._caller.call(job_commands.apply, (*map(self._spec, _NAMES), short)))
 
     async def stop(self) -> None:
         """Stop the random actions, and remove the schedule of the scheduled job so that every job can end."""
@@ -157,6 +161,7 @@ class PlacementChecker:
         if task.node and (task.id, task.state) not in self._counted:
             self._counted.add((task.id, task.state))
             self._cluster.counts[f"task {task.state}"] += 1
+            self._cluster.counts["task prefetched"] += task.is_prefetched and task.state is TaskState.ASSIGNED
 
 
 class _ReplicaChecker:

@@ -17,7 +17,7 @@ from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.capture import Capture
 from statemachine.client.api.logs import TaskNode
 from statemachine.model.cluster.nodes import NodeState
-from statemachine.protocol.requests.cluster import ReadOutput
+from statemachine.protocol.requests.cluster import SHORT_OUTPUT, ReadOutput, ReadShortOutputs
 from tests.errors import raises_code
 
 WRITES = st.lists(st.text("ab\n", min_size=1, max_size=40).map(str.encode), max_size=12)
@@ -93,6 +93,34 @@ async def test_a_reader_is_told_how_much_was_cut_and_where(host, state_store, tm
     )
 
     assert (piece.offset, piece.skipped, piece.ended) == (930, 920, False)
+
+
+@pytest.mark.parametrize(
+    ("size", "fate", "is_sent"),
+    [
+        (0, "ended", True),
+        (SHORT_OUTPUT, "ended", True),
+        (SHORT_OUTPUT + 1, "ended", False),
+        (1000, "cut", False),
+        (10, "unrecorded", False),
+        (10, "collected", False),
+    ],
+)
+async def test_a_short_output_is_sent_and_counts_as_read_only_if_it_is_whole(host, state_store, size, fate, is_sent):
+    state_store.add({"t1": 0})
+    limit = 80 if fate == "cut" else 2**20
+    ending = await host.attempt(["head", "-c", str(size), "/dev/zero"], output_limit=limit).run()
+    if fate != "unrecorded":
+        state_store.end(ending, has_stdout=True, has_files=False)
+        state_store.settle(["t1"], 1)
+    state_store.collect(["t1"] * (fate == "collected"), "because of its age")
+    server = OutputServer(host.directory.path.parent, state_store, ReceiptSender(state_store))
+
+    found = await server.read_short_outputs(ReadShortOutputs("node", ("unknown", "../t1", "t1"), "stdout"))
+
+    state_store.flush()
+    assert found == ({"t1": bytes(size)} if is_sent else {})
+    assert state_store.without_unread_output(["t1"]) == list(found)
 
 
 def test_output_that_was_collected_is_named_as_missing_with_the_reason(state_store, tmp_path):

@@ -28,7 +28,7 @@ from statemachine.model.jobs.records import JobState, PartialRerun
 from statemachine.model.jobs.spec import Schedule
 from statemachine.model.jobs.tasks import Report, TaskState, tasks
 from statemachine.model.resources import Resources
-from statemachine.model.scheduling.ready_gate import place
+from statemachine.model.scheduling.ready_gate import place, prefetch
 from tests.statemachine.model.world import World, spec
 
 NODES = st.sampled_from("abc")
@@ -37,7 +37,7 @@ PICKS = st.integers(0, 20)
 FIELDS = st.fixed_dictionaries(
     {
         "slots": st.sampled_from([3, 0, 1, 8]),
-        "concurrency": st.sampled_from([None, 1, 8]),
+        "concurrency": st.sampled_from([None, 1, 2, 8]),
         "keep_runs": st.sampled_from([0, 1, 10]),
         "outputs": st.sampled_from([(), ("*",)]),
         "retries": st.integers(0, 1),
@@ -135,6 +135,16 @@ class AnyOrder(RuleBasedStateMachine):
         plan = self.world.plan()
         assert self.world.call(place, plan) == len(plan)
 
+    @rule(name=JOBS, count=st.integers(0, 3))
+    def prefetch_anywhere(self, name, count):
+        self.world.call(prefetch, tuple((name, node, count) for node in "abc"))
+
+    @precondition(lambda self: self.world.running())
+    @rule(pick=PICKS)
+    def give_back(self, pick):
+        running = self.world.running()
+        self.world.report(running[-1 - pick % len(running)], TaskState.STOPPED, is_given_back=True)
+
     @precondition(lambda self: self.seen)
     @rule(pick=PICKS, node=NODES, state=st.sampled_from(TaskState))
     def act_on_any_task_ever_seen(self, pick, node, state):
@@ -215,7 +225,11 @@ class AnyOrder(RuleBasedStateMachine):
             assert job.completed == states[TaskState.SUCCEEDED]
             assert job.outgoing == sum(not task.state.is_final for task in own) - job.live
             assert not (job.live and (job.outgoing or job.blocked or job.asleep))
-            assert job.running <= (jobs.current_spec(self.world.view, job).concurrency or 6)
+            prefetched = [task for task in own if task.is_prefetched]
+            assert jobs.count_prefetched(self.world.view, job.name) == len(prefetched)
+            with_turns = {task.node for task in own if not (task.state.is_final or task.is_prefetched)}
+            assert {task.node for task in prefetched} <= with_turns
+            assert job.running - len(prefetched) <= (jobs.current_spec(self.world.view, job).concurrency or 6)
             if job.state in (JobState.SUCCEEDED, JobState.FAILED) and not job.passed_over_for:
                 assert (job.ended, job.state is JobState.SUCCEEDED) == (job.slots, job.completed == job.slots)
 

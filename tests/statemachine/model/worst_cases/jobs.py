@@ -259,6 +259,13 @@ def one_task_of_each_job(world):
     return (world.plan(),)
 
 
+@case(ready_gate.prefetch, many_nodes)
+def a_step_of_tasks_for_many_nodes(world):
+    world.start("short", slots=specs.MAX_SLOTS, concurrency=ready_gate.PREFETCHES_AT_ONCE)
+    count = tasks.TASKS_PER_STEP // ready_gate.PREFETCHES_AT_ONCE
+    return (tuple(("short", task.node, count) for task in world.running() if task.job == "short"),)
+
+
 MOST_DEVICES = devices.Devices(
     tuple(devices.Gpu(str(number), f"GPU-{number:036}") for number in range(devices.MAX_GPUS)),
     tuple((f"resource-{number:02}", devices.MAX_COUNT) for number in range(devices.MAX_COUNTED)),

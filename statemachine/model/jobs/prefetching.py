@@ -1,0 +1,57 @@
+"""Prefetched tasks, which are placed beyond their job's concurrency and wait on their node for a turn.
+
+Replacing an ended task takes two log entries, which is longer than a short task runs. So a node that runs a job's short
+tasks is given the next ones in advance (`ready_gate.prefetch`). Each holds room on its node, as any placed task does.
+
+The job's other placed tasks are counted against its concurrency, and each gives its node one *turn*. A node runs no
+more of a job's tasks at once than it has turns. When a counted task ends, the first prefetched one on the same node
+becomes counted in its place. So a node keeps its turns for as long as it has a prefetched task, and may start that
+without asking the cluster. It gives back a task that has waited for too long, and the slot is placed again.
+"""
+
+from collections import Counter
+from collections.abc import Container, Iterable
+
+from msgspec.structs import replace
+
+from statemachine.kernel import Transaction
+from statemachine.model.jobs import records as jobs, tasks
+from statemachine.model.jobs.tasks import Task
+
+LONGEST_WAIT = 1.0
+"""The seconds for which a task waits on its node for a turn, before the node gives it back."""
+
+
+def count(tx: Transaction, job: str, more: int) -> None:
+    """Add to the number of a job's prefetched tasks."""
+    if total := jobs.count_prefetched(tx, job) + more:
+        tx.put(jobs.prefetched, job, jobs.Prefetched(total))
+    else:
+        tx.delete(jobs.prefetched, job)
+
+
+def note_ending(tx: Transaction, task: Task) -> None:
+    """Count a placed task as ended. If it gave its node a turn, the next prefetched task there takes that over."""
+    if task.is_prefetched:
+        count(tx, task.job, -1)
+    elif jobs.count_prefetched(tx, task.job) and (row := next(tx.find(tasks.prefetched, task.job, task.node), None)):
+        tx.put(tasks.tasks, row[0], replace(row[1], is_prefetched=False))
+        count(tx, task.job, -1)
+
+
+def next_to_start(assigned: Iterable[Task], waiting: Container[str], unfinished: Container[str]) -> list[Task]:
+    """Return the waiting tasks that a node may start now, given all of the live tasks that are assigned to it.
+
+    `unfinished` has the IDs of the tasks that have not ended on the node, and `waiting` those that have had no turn.
+    """
+    turns, candidates = Counter[str](), []
+    for task in assigned:
+        if task.id in waiting:
+            candidates.append(task)
+        turns[task.job] += (not task.is_prefetched) - (task.id in unfinished and task.id not in waiting)
+    chosen = []
+    for task in sorted(candidates, key=lambda task: (task.is_prefetched, task.slot)):
+        if turns[task.job] > 0:
+            turns[task.job] -= 1
+            chosen.append(task)
+    return chosen
