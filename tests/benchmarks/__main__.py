@@ -26,6 +26,7 @@ ROWS = (
     "failover",
     "elections",
     "tasks",
+    "each",
     "map",
     "placement",
     "commands",

@@ -28,7 +28,7 @@ def measure(run):
         doors = us.doors[0], peer
         one = alternate(rounds, lambda door: load.apart(time_jobs, door, singles, 1), *doors)
         batch = alternate(rounds, lambda door: many / load.apart(time_jobs, door, 1, many)[0], *doors)
-    yield Figure(f"tasks/s, a job of {many}", batch[0], "Nomad", batch[1], at_least(5))
+    yield Figure(f"tasks/s, a job of {many}", batch[0], "Nomad", batch[1], at_least(15))
     our_ms, their_ms = ([1000 * seconds for times in side for seconds in times] for side in one)
     yield Figure("ms for a job of one", our_ms, "Nomad", their_ms, at_most(0.25))
     yield Figure("beside Nomad's fastest", our_ms, "Nomad", [min(their_ms)])
