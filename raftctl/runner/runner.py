@@ -44,7 +44,7 @@ from statemachine.runtime.concurrency import Signal
 
 REPORT_BATCH_SIZE = 128
 _UPGRADE_POLL = 5.0
-_BATCHING_DELAY, _ENDED_PER_WAITING = 0.05, 4
+_BATCHING_DELAY, _ENDED_PER_WAITING = 0.1, 2
 """Ended tasks are reported after this many seconds, or once there are this many for each that is waiting to start."""
 _SETTLE_DELAY = 0.05
 """The seconds to wait before recording that the cluster no longer lists an ended task as live.

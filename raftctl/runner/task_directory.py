@@ -212,6 +212,9 @@ class TaskDirectory:
         self.path = path
         self._launch, self._disowned = f"{path}/{protocol.LAUNCH}", f"{path}/disowned"
         self._claim = f"{path}/{protocol.CLAIM}"
+        self._final_state: FinalState | None = None
+        self._final_launch: Launch | None = None
+        """The launch file of a task that has its final state. Neither changes again, so each is read only once."""
 
     @cached_property
     def socket(self) -> Path:
@@ -252,7 +255,10 @@ class TaskDirectory:
 
     def launch(self) -> Launch | None:
         """Return the contents of the launch file, or None if it is missing or damaged."""
-        return self._read_launch(Launch)
+        launch = self._final_launch or self._read_launch(Launch)
+        if self._final_state:
+            self._final_launch = launch
+        return launch
 
     def supervisor(self) -> SupervisorIdentity | None:
         """Return the supervisor's identity from the claim file, or None if no supervisor has written it."""
@@ -267,7 +273,8 @@ class TaskDirectory:
 
         Once that state is written, the supervisor has nothing more to do.
         """
-        return self._claim_line("final_state", FinalState)
+        self._final_state = self._final_state or self._claim_line("final_state", FinalState)
+        return self._final_state
 
     def crash(self) -> str | None:
         """Return the error message of a supervisor that crashed, if there is one."""
@@ -321,6 +328,7 @@ class TaskDirectory:
         return total
 
     def remove(self) -> None:
+        self._final_state = self._final_launch = None
         self.remove_work()
         remove_tree(self.path)
 

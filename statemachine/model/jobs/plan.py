@@ -186,7 +186,7 @@ def _room_without(view: View, names: set[str]) -> Steps[dict[str, Node]]:
     """Return the nodes as they would be once the tasks of the named jobs have stopped."""
     room = dict(view.items(nodes.nodes))
     for _, task in view.find(tasks.live_by_node):
-        if task.job in names and (node := room.get(task.node or "")):
+        if task.job in names and not task.is_prefetched and (node := room.get(task.node or "")):
             spec = jobs.spec_of(view, task.job, task.iteration)
             room[node.id] = without_task(node, spec, devices.granted_to(view, task.id))
         yield

@@ -1,12 +1,14 @@
 """Prefetched tasks, which are placed beyond their job's concurrency and wait on their node for a turn.
 
 Replacing an ended task takes two log entries, which is longer than a short task runs. So a node that runs a job's short
-tasks is given the next ones in advance (`ready_gate.prefetch`). Each holds room on its node, as any placed task does.
+tasks is given the next ones in advance (`ready_gate.prefetch`).
 
-The job's other placed tasks are counted against its concurrency, and each gives its node one *turn*. A node runs no
-more of a job's tasks at once than it has turns. When a counted task ends, the first prefetched one on the same node
-becomes counted in its place. So a node keeps its turns for as long as it has a prefetched task, and may start that
-without asking the cluster. It gives back a task that has waited for too long, and the slot is placed again.
+The job's other placed tasks are counted against its concurrency and their node's room, and each gives its node one
+*turn*. A node runs no more of a job's tasks at once than it has turns. When a counted task ends, the first prefetched
+one on the same node is counted in its place.
+
+So a node keeps its turns for as long as it has a prefetched task, and may start that without asking the cluster. It
+gives back a task that has waited for too long, and the slot is placed again.
 """
 
 from collections import Counter
@@ -30,13 +32,16 @@ def count(tx: Transaction, job: str, more: int) -> None:
         tx.delete(jobs.prefetched, job)
 
 
-def note_ending(tx: Transaction, task: Task) -> None:
-    """Count a placed task as ended. If it gave its node a turn, the next prefetched task there takes that over."""
-    if task.is_prefetched:
-        count(tx, task.job, -1)
-    elif jobs.count_prefetched(tx, task.job) and (row := next(tx.find(tasks.prefetched, task.job, task.node), None)):
+def note_ending(tx: Transaction, task: Task) -> bool:
+    """Count a placed task as ended, and return whether that frees its room. A prefetched task may take that over."""
+    if not jobs.count_prefetched(tx, task.job):
+        return True
+    if not task.is_prefetched:
+        if (row := next(tx.find(tasks.prefetched, task.job, task.node), None)) is None:
+            return True
         tx.put(tasks.tasks, row[0], replace(row[1], is_prefetched=False))
-        count(tx, task.job, -1)
+    count(tx, task.job, -1)
+    return False
 
 
 def next_to_start(assigned: Iterable[Task], waiting: Container[str], unfinished: Container[str]) -> list[Task]:

@@ -261,11 +261,13 @@ def _end_task(tx: Transaction, task: Task, *, is_given_back: bool) -> None:
     assert task.node is not None
     job, spec = jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
     node = nodes.require(tx, task.node)
-    nodes.save(tx, without_task(node, spec, devices.granted_to(tx, task.id)))
+    if prefetching.note_ending(tx, task):
+        nodes.save(tx, without_task(node, spec, devices.granted_to(tx, task.id)))
+    else:
+        nodes.save(tx, replace(node, tasks=node.tasks - 1))
     if spec.disks:
         leases.begin_release(tx, task.id)
     losses.request_review(tx, node.id)
-    prefetching.note_ending(tx, task)
     if task.is_prefetched:
         task = replace(task, is_prefetched=False)
     if is_given_back and task.iteration == job.iteration and not (job.state.is_final or job.rollout):

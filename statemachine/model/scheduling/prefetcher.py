@@ -1,7 +1,7 @@
 """Chooses how many tasks to prefetch to which nodes. `jobs/prefetching.py` explains prefetched tasks.
 
 Like the scheduler's, these choices are only preferences. Tasks are prefetched only while a job's latest ones have been
-short, and only into room that no waiting job could use.
+short, and only to a node that no other job is waiting for.
 """
 
 from collections import Counter
@@ -18,7 +18,7 @@ _SAMPLE = 4
 """The number of a job's latest tasks by which the length of its next ones is judged."""
 _SECONDS_AHEAD = 0.1
 """How much work is prefetched for each of a node's turns. Nothing is for a job whose tasks take longer than that."""
-_MOST_PER_TURN = 16
+_MOST_PER_TURN = 32
 
 
 def plan(

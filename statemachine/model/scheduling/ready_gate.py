@@ -15,8 +15,8 @@ Whoever planned it, a placement is applied only if all of these are true:
 - If the job has disks, they are free, the job is first in their queues, and the node has the local ones. The leases are
   granted in the same transaction.
 
-`prefetch` creates tasks that are placed at once, under the same rules for the node. They do not count against the job's
-concurrency, because their node holds them back (`jobs/prefetching.py`).
+`prefetch` creates tasks that are placed at once, under the same rules for the node. They take none of the job's
+concurrency or the node's room, because the node holds them back (`jobs/prefetching.py`).
 """
 
 from msgspec.structs import replace
@@ -36,6 +36,8 @@ from statemachine.model.scheduling.eligibility import refusal, with_task
 
 app = App("raftctl.placement")
 
+_MOST_CHUNKS = 8
+"""The most files, and the most chunks of files, that a job with prefetched tasks may ship."""
 PREFETCHES_AT_ONCE = 16
 """The most pairs of a job and a node in one `prefetch` command."""
 
@@ -59,17 +61,23 @@ def place(tx: Transaction, placements: tuple[tuple[str, str], ...]) -> int:
 def may_prefetch(view: View, job: JobRecord) -> bool:
     """Return whether a job's next slots may be prefetched.
 
-    That takes a job for which it does no harm if a task that has not started is lost, starts out of order, or starts
-    after another has failed. Its pending tasks come first.
+    It must do no harm if one of its tasks that has not started is lost, starts out of order, or starts after another
+    has failed. A waiting task is prepared, so it must also take little disk space. The job's pending tasks come first.
     """
     if job.rollout or job.queued > job.delayed or job.begun >= job.slots or job.ended + job.live >= job.slots:
         return False
     spec = jobs.current_spec(view, job)
     if spec.mode == "global" or spec.disks or spec.gpus or spec.counted or spec.inputs:
         return False
+    if spec.container or spec.needs.disk_space or spec.stored_files or _ships_much(spec):
+        return False
     if spec.on_lost != "retry" or spec.max_failures is not None or spec.concurrency == 1:
         return False
     return upgrades.is_done(view) and not (jobs.unused_concurrency(view, job, spec) or reconciler.is_held_up(view, job))
+
+
+def _ships_much(spec: JobSpec) -> bool:
+    return len(spec.files) > _MOST_CHUNKS or sum(len(file.chunks) for file in spec.files) > _MOST_CHUNKS
 
 
 def can_hold_back(node: Node) -> bool:
@@ -129,8 +137,10 @@ class _Gate:
         if job is None or node is None or not (can_hold_back(node) and may_prefetch(tx, job)):
             return
         spec, space, first = confinement.spec_to_place(tx, job), tx.get(disk_space.by_node, node_id), job.begun
+        if refusal(node, spec, space):  # So the room that a full node frees is never promised in advance.
+            return
         for slot in range(first, min(job.slots, first + min(count, job.slots - job.ended - job.live))):
-            if refusal(node, spec, space) or any(tx.find(tasks.by_slot, name, job.iteration, slot)):
+            if any(tx.find(tasks.by_slot, name, job.iteration, slot)):
                 break  # The reconciler skips a slot whose result a partial rerun has kept.
             item = spec.item(tx, slot)
             task = Task(new_id(tx), name, job.iteration, slot, item=item, created_at=tx.now, is_prefetched=True)
@@ -145,7 +155,7 @@ class _Gate:
         state = job.state if job.recomputing else JobState.RUNNING
         self.jobs.pop(job.name, None)  # This keeps the jobs in the order of their last placements.
         self.jobs[job.name] = replace(job, queued=job.queued - 1, running=job.running + 1, state=state)
-        self.nodes[node_id] = with_task(node, spec)
+        self.nodes[node_id] = replace(node, tasks=node.tasks + 1) if task.is_prefetched else with_task(node, spec)
         if spec.gpus:
             tx.put(devices.grants, task_id, devices.Grant(self.nodes[node_id].held_gpus[-spec.gpus :]))
         self._placed.setdefault(job.name, []).append(node.name)

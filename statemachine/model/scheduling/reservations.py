@@ -125,7 +125,7 @@ class Reservations:
             return _NEVER
         soon = later = node
         for _, task in view.find(tasks.live_by_node, node.id):
-            if task.template and not task.stop:
+            if task.is_prefetched or (task.template and not task.stop):
                 continue
             held = jobs.spec_of(view, task.job, task.iteration), devices.granted_to(view, task.id)
             later = without_task(later, *held)

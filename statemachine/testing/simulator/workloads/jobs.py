@@ -185,7 +185,9 @@ class _ReplicaChecker:
             self._placed.pop(change.key, None)
         elif change.new.node is None:
             return self._check_slot(change.new)
-        elif change.key not in self._placed:
+        elif change.key in self._placed:
+            self._placed[change.key] = change.new
+        else:
             self._placed[change.key] = change.new
             return self._check_placement(change.new)
         return None
@@ -212,7 +214,11 @@ class _ReplicaChecker:
         node, placed = self._nodes[task.node or ""], self._placed.values()
         if node.state is not nodes.NodeState.READY or node.leaving or node.address is None:
             return f"a task was placed on {node.name}, which is not ready at a concrete address: {node}"
-        needs = (self._specs[each.job, each.iteration].needs for each in placed if each.node == node.id)
+        needs = (
+            self._specs[each.job, each.iteration].needs
+            for each in placed
+            if each.node == node.id and not each.is_prefetched
+        )
         if not sum(needs, Resources()).fits_in(node.capacity):
             return f"{node.name} is over its capacity"
         if not task.template and any(each.job == task.job and each.iteration != task.iteration for each in placed):

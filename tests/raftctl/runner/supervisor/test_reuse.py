@@ -17,7 +17,7 @@ from statemachine.runtime.concurrency import running
 from tests.raftctl.host import until
 from tests.system.processes import TIMEOUT, is_alive
 
-SURROUNDINGS = "env; ls /proc/$$/fd; grep -E 'SigIgn|SigBlk' /proc/$$/status; cat /proc/$$/oom_score_adj"
+SURROUNDINGS = "env; ls /proc/$$/fd; grep -E 'SigIgn|SigBlk' /proc/self/status; cat /proc/$$/oom_score_adj"
 
 
 @pytest.fixture

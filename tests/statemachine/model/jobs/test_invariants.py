@@ -271,8 +271,9 @@ class AnyOrder(RuleBasedStateMachine):
         running = self.world.running()
         assert len(running) == sum(node.tasks for node in self.nodes())
         for node in self.nodes():
-            needs = [jobs.spec_of(self.world.view, t.job, t.iteration).needs for t in running if t.node == node.id]
-            assert (node.used, node.tasks) == (sum(needs, Resources()), len(needs))
+            own = [task for task in running if task.node == node.id]
+            needs = [jobs.spec_of(self.world.view, t.job, t.iteration).needs for t in own if not t.is_prefetched]
+            assert (node.used, node.tasks) == (sum(needs, Resources()), len(own))
             assert node.used.fits_in(node.capacity)
 
     @invariant()

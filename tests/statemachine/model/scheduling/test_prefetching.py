@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs import prefetching, records as jobs
+from statemachine.model.jobs.spec import ShippedFile
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.resources import Resources
 from statemachine.model.scheduling.ready_gate import prefetch
@@ -29,16 +30,24 @@ def slots(world, *, prefetched):
     return [task.slot for task in world.running() if task.is_prefetched == prefetched]
 
 
-def test_short_tasks_are_prefetched_into_free_room_and_shown_as_pending(world):
+def test_short_tasks_are_prefetched_without_taking_room_and_shown_as_pending(world):
     warm_up(world)
 
-    assert (slots(world, prefetched=False), slots(world, prefetched=True)) == ([4, 5], list(range(6, 24)))
-    assert world.node("a").used == Resources(2000)
+    assert (slots(world, prefetched=False), slots(world, prefetched=True)) == ([4, 5], list(range(6, 70)))
+    assert world.node("a").used == Resources(200)
     assert (world.info().running, world.info().pending) == (2, 94)
 
 
 @pytest.mark.parametrize(
-    "fields", [{"seconds": 0.2}, {"on_lost": "fail"}, {"max_failures": 9}, {"concurrency": 1}, {"needs": CORE}]
+    "fields",
+    [
+        {"seconds": 0.2},
+        {"on_lost": "fail"},
+        {"max_failures": 9},
+        {"concurrency": 1},
+        {"needs": CORE},
+        {"files": tuple(ShippedFile(str(name)) for name in range(9))},
+    ],
 )
 def test_nothing_is_prefetched_where_it_gains_little_or_could_do_harm(world, fields):
     warm_up(world, **fields)
@@ -76,11 +85,11 @@ def test_a_node_starts_one_task_for_each_turn_even_before_the_cluster_knows_of_a
     assert (next_slots(0, 0), next_slots(0, 2), next_slots(1, 2), next_slots(5, 5)) == ([4, 5], [], [6], [9, 10])
 
 
-def test_room_that_another_job_waits_for_is_not_refilled(world):
-    warm_up(world)
-    world.start("other", needs=CORE)
+def test_no_more_are_sent_to_a_node_that_another_job_waits_for(world):
+    warm_up(world, slots=1000)
+    world.start("other", needs=Resources(1900), priority=1)
 
-    for _ in range(10):
+    for _ in range(len(slots(world, prefetched=True)) + 1):
         finish(world, world.running()[0])
         world.settle()
 

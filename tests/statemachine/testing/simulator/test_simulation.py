@@ -47,6 +47,7 @@ FAULTS = {
     "snapshot installed",
     "task failed",
     "task lost",
+    "task prefetched",
     "task stopped",
     "wall clock jump",
 }
