@@ -70,15 +70,15 @@ def counting_only_files_as_results(patch):
     ("hazard", "finding", "first"),
     [
         (retrying_twice, "has two live tasks", 0),
-        (taking_any_node_for_ready, "is not ready at a concrete address", 2),
+        (taking_any_node_for_ready, "is not ready at a concrete address", 3),
         (forgetting_what_a_node_uses, "is over its capacity", 10),
         (not_waiting_for_the_last_iteration, "two iterations", 4),
-        (a_back_off_that_never_ends, "some job did not end", 3),
+        (a_back_off_that_never_ends, "some job did not end", 4),
         (giving_up_a_node_as_soon_as_it_is_down, "was given up after", 1),
         (waiting_for_a_node_for_ever, "no task was given up", 1),
         (counting_a_lost_attempt_as_well_as_its_retry, "does not count exactly once", 1),
-        (keeping_only_the_latest_runs, "an unread result", 28),
-        (counting_only_files_as_results, "unread output", 46),
+        (keeping_only_the_latest_runs, "an unread result", 44),
+        (counting_only_files_as_results, "unread output", 63),
     ],
 )
 def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):

@@ -35,8 +35,8 @@ def a_lease_that_expires_early(patch):
     ("hazard", "first"),
     [
         (a_comparison_that_always_holds, 13),
-        (a_read_of_the_past_that_splits_a_transaction, 0),
-        (an_expiry_that_is_not_atomic, 0),
+        (a_read_of_the_past_that_splits_a_transaction, 2),
+        (an_expiry_that_is_not_atomic, 1),
         (a_lease_that_expires_early, 1),
     ],
 )

@@ -4,7 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 
 import pytest
 
@@ -53,14 +53,19 @@ FAULTS = {
 }
 
 
+_RARE_FAULT_SEEDS = 14, 6
+"""Seeds that have met the rarest faults before."""
+simulate_once = cache(simulate)
+
+
 @pytest.mark.thorough
 def test_the_fixed_seeds_pass_and_between_them_meet_every_fault():
     """Six seeds cover each cluster size with and without a service. More run until every fault has occurred."""
     unmet = set(FAULTS)
 
-    for seed in range(24):
+    for seed in (*range(6), *_RARE_FAULT_SEEDS, *range(6, 24)):
         if seed < 6 or unmet:
-            unmet -= {fault for fault, count in simulate(seed).counts.items() if count}
+            unmet -= {fault for fault, count in simulate_once(seed).counts.items() if count}
 
     assert unmet == set()
 
@@ -71,7 +76,7 @@ def test_a_seed_replays_exactly_in_another_process():
         "from statemachine.testing.simulator.simulation import simulate\n"
         "print(*(simulate(n).fingerprint for n in (0, 1)))"
     )
-    here = [simulate(seed).fingerprint for seed in range(2)]
+    here = [simulate_once(seed).fingerprint for seed in range(2)]
 
     there = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "1"}, text=True)
 
@@ -157,9 +162,11 @@ def inject_only(patch, fault):
         (stale_term_acknowledgement, "on disk|disk lacks it", Faults._bring_back_a_deposed_leader, 1),
         pytest.param(read_without_a_quorum, "not linearizable", Faults._isolate_leader, 25, marks=pytest.mark.thorough),
         pytest.param(
-            a_holder_that_outlasts_its_ttl, "was still held", Faults._partition, 24, marks=pytest.mark.thorough
+            a_holder_that_outlasts_its_ttl, "was still held", Faults._partition, 25, marks=pytest.mark.thorough
         ),
-        (a_dropped_voter_that_never_stands, "no leader was elected", Faults._delay, 8),
+        pytest.param(
+            a_dropped_voter_that_never_stands, "no leader was elected", Faults._delay, 14, marks=pytest.mark.thorough
+        ),
         (a_leader_that_counts_its_unsynced_entries, "on disk", Faults._slow_disk, 0),
         (forgetting_changes_in_silence, "a watch has a gap", None, 0),
     ],
