@@ -12,7 +12,7 @@ from statemachine.testing import Violated
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.simulation import simulate
-from statemachine.testing.simulator.workloads.jobs import FAILS_FAST, PlacementChecker
+from statemachine.testing.simulator.workloads.jobs import FAILS_FAST, PlacementChecker, ResultChecker
 
 
 def retrying_twice(patch):
@@ -77,8 +77,6 @@ def counting_only_files_as_results(patch):
         (giving_up_a_node_as_soon_as_it_is_down, "was given up after", 1),
         (waiting_for_a_node_for_ever, "no task was given up", 1),
         (counting_a_lost_attempt_as_well_as_its_retry, "does not count exactly once", 1),
-        (keeping_only_the_latest_runs, "an unread result", 44),
-        (counting_only_files_as_results, "unread output", 63),
     ],
 )
 def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):
@@ -88,6 +86,33 @@ def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):
     with pytest.raises(Violated, match=finding):
         for seed in range(first, first + 100):
             simulate(seed)
+
+
+@pytest.mark.parametrize(
+    ("hazard", "finding", "outputs"),
+    [
+        (keeping_only_the_latest_runs, "an unread result", ("made",)),
+        (counting_only_files_as_results, "unread output", ()),
+    ],
+)
+def test_an_unread_result_that_is_dropped_is_caught(monkeypatch, hazard, finding, outputs):
+    """Few seeds rerun a job so often that its first iterations are removed."""
+
+    def rerun_many_times():
+        with SimulatedCluster(0, with_agents=True) as cluster:
+            ResultChecker(cluster, Invariants(cluster))
+            cluster.form(1)
+            caller = cluster.caller()
+            cluster.complete(caller.call(job_commands.apply, (JobSpec("job", ("work",), outputs=outputs),)))
+            for _ in range(20):
+                cluster.await_(lambda: cluster.leader_view().get(jobs.jobs, "job").is_over, 600)
+                cluster.complete(caller.call(job_commands.rerun, "job", None))
+
+    rerun_many_times()
+    hazard(monkeypatch)
+
+    with pytest.raises(Violated, match=finding):
+        rerun_many_times()
 
 
 @pytest.mark.thorough
