@@ -48,6 +48,7 @@ def test_a_code_with_the_wrong_secret_is_refused(refused_join, invite):
     refused_join("join_code_unknown", invite.peer, wrong)
 
 
+@pytest.mark.thorough
 def test_a_code_for_another_cluster_is_refused(refused_join, invite):
     foreign = JoinCode.parse(invite.code)._replace(fingerprint=bytes(20)).text()
 
@@ -68,6 +69,7 @@ def test_a_used_code_is_refused(refused_join, cluster):
     assert len(first.json("node", "ls")) == 2
 
 
+@pytest.mark.thorough
 def test_an_expired_code_is_refused(node, cluster):
     invite, joiner = node.json("invite", "--ttl", "1s"), cluster.node()
 

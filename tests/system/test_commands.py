@@ -108,6 +108,7 @@ def test_the_environment_picks_the_data_directory(node):
     assert node.address in subprocess.check_output([RAFTCTL, "status"], env=env, text=True)
 
 
+@pytest.mark.thorough
 def test_a_detached_job_can_be_followed_from_another_node(shared, gate):
     first, second, third = shared.nodes
     name = first.run("run", "--detach", "--node", "n1", "--", *gate.command("echo out; echo err >&2")).stdout.strip()

@@ -99,6 +99,7 @@ def test_an_operator_cannot_choose_somebodys_account_on_a_manager(root_node, mon
     confinement.check_user("daemon", LaunchUser(daemon.pw_uid, daemon.pw_gid, []), [])
 
 
+@pytest.mark.thorough
 def test_an_operators_task_cannot_run_as_the_owner_of_a_managers_programs(cluster, tmp_path):
     require_root_and()
     (programs := tmp_path / "programs").mkdir()
@@ -108,6 +109,7 @@ def test_an_operators_task_cannot_run_as_the_owner_of_a_managers_programs(cluste
     assert str(programs) in operator.run("run", "--user", "nobody", "true", code=1).stderr
 
 
+@pytest.mark.thorough
 def test_an_operators_refused_registry_leaves_no_disk(cluster):
     manager = cluster.add()
 

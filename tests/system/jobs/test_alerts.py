@@ -21,6 +21,7 @@ PIPELINE = """
 """
 
 
+@pytest.mark.thorough
 def test_a_pipelines_failure_and_recovery_reach_a_webhook_and_a_command(shared, node, client, name, tmp_path):
     pages, fixed, path = tmp_path / "pages", tmp_path / "fixed", tmp_path / "jobs.yaml"
     path.write_text(PIPELINE.format(name=name, pages=pages, fixed=fixed))
@@ -68,6 +69,7 @@ def test_a_redirect_is_reported_and_the_url_is_shown_nowhere(shared, node, clien
     assert [text for text in texts if "hidden-token" in text] == []
 
 
+@pytest.mark.thorough
 def test_events_are_filtered_and_have_codes(node, client, name):
     client.jobs.submit(sm.Job(name=name, command="false"))
     eventually(lambda: "job_failed" in [each.code for each in client.events(subject=name)])

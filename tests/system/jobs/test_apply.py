@@ -10,6 +10,7 @@ def names(client):
     return {job.name for job in client.jobs.list()}
 
 
+@pytest.mark.thorough
 def test_plan_changes_nothing_and_apply_runs_a_job_once(node, client, job_file, name, gate):
     gate.open()
     path = job_file({"name": name, "command": gate.command(), "constraints": {"node": "n2"}})

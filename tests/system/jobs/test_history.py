@@ -59,6 +59,7 @@ def test_a_run_finishes_when_only_its_schedule_is_changed(node, client, name, jo
     assert [each.id for each in client.jobs.tasks(name)] == [task.id]
 
 
+@pytest.mark.thorough
 def test_after_an_edit_a_scheduled_job_still_shows_its_last_run(node, name, job_file, tmp_path):
     job = {"name": name, "command": "echo old | tee made", "outputs": ["made"], "schedule": YEARLY}
     node.run("apply", "-f", job_file(job))
@@ -73,6 +74,7 @@ def test_after_an_edit_a_scheduled_job_still_shows_its_last_run(node, name, job_
     assert node.run("job", "logs", name).stdout == "new\n"
 
 
+@pytest.mark.thorough
 def test_running_a_name_again_keeps_the_unfetched_file_of_the_earlier_iteration(node, name, tmp_path):
     for version in "123":
         node.run(
@@ -111,6 +113,7 @@ def test_a_node_sends_the_read_receipts_that_its_last_daemon_did_not(cluster):
     eventually(lambda: not node.json("job", "history", "quiet")[0]["unread"])
 
 
+@pytest.mark.thorough
 def test_another_users_running_job_is_replaced_only_by_force(node, name, job_file, gate):
     alice, bob = node.as_user("admin", f"alice-{name}"), node.as_user("admin", f"bob-{name}")
     alice.run("apply", "-f", job_file({"name": name, "command": gate.command()}))
@@ -127,6 +130,7 @@ def test_another_users_running_job_is_replaced_only_by_force(node, name, job_fil
     assert users == [f"alice-{name}", f"bob-{name}"]
 
 
+@pytest.mark.thorough
 def test_an_unchanged_file_does_not_run_its_job_again_after_retention(cluster, job_file, tmp_path):
     node, file = cluster.add(), job_file({"name": "once", "command": f"echo ran >> {tmp_path}/runs"})
     node.run("apply", "-f", file, "--wait")

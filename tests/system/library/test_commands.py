@@ -37,6 +37,7 @@ def test_a_command_that_is_not_found_exits_127_and_frees_the_lock(node, client, 
     assert is_free(client, key)
 
 
+@pytest.mark.thorough
 def test_the_command_is_stopped_when_the_lock_is_lost(node, client, key):
     with node.spawn("lock", key, "--ttl", "1", "--", "sh", "-c", "sleep 600 & echo $!; wait") as holder:
         grandchild = int(holder.stdout.readline())

@@ -41,6 +41,7 @@ def test_a_forked_child_uses_its_parents_client_and_mirror_and_leaves_its_lock_a
     assert host.returncode == 0
 
 
+@pytest.mark.thorough
 def test_the_mirror_of_a_child_forked_in_an_outage_shows_what_it_had_and_then_catches_up(replicas, cluster):
     node = replicas.bootstrap()
     node.kv.put("rate", "old")

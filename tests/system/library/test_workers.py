@@ -62,6 +62,7 @@ def test_a_worker_keeps_its_lock_when_it_takes_over(workers, cluster):
         pass
 
 
+@pytest.mark.thorough
 def test_another_service_is_refused_the_directory(workers, cluster, listen):
     workers(1)
 

@@ -75,6 +75,7 @@ def test_installing_warns_if_the_nodes_user_cannot_reach_the_installation(cluste
     assert [str(python) in stderr(user) for user in ("nobody", "root")] == [True, False]
 
 
+@pytest.mark.thorough
 def test_a_path_is_escaped_in_a_unit_or_else_refused(cluster, tmp_path):
     service, _ = install(cluster.node(data_dir=tmp_path / "100% full"), tmp_path)
     assert shlex.split(service["Environment"])[0] == f"RAFTCTL_DATA_DIR={tmp_path}/100%% full"

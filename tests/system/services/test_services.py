@@ -47,6 +47,7 @@ def test_the_example_is_served_through_every_node(shared, node, client, tmp_path
     assert len({split(each["address"])[1] for each in listed}) == 3
 
 
+@pytest.mark.thorough
 def test_a_task_leaves_the_watch_and_finishes_its_request_before_it_is_signalled(client):
     client.jobs.apply(sm.Job(**web()))
     updates = client.jobs.watch_addresses("web")
@@ -63,6 +64,7 @@ def test_a_task_leaves_the_watch_and_finishes_its_request_before_it_is_signalled
     eventually(lambda: not is_alive(task.pid))
 
 
+@pytest.mark.thorough
 def test_a_crash_loop_shows_in_why_with_its_exit_and_output(node, client):
     apply(node, {"name": "crasher", "kind": "service", "command": "echo no config >&2; exit 7"})
 
