@@ -24,7 +24,7 @@ from statemachine.runtime.logs import logger
 _TAIL = 16
 """How many entries from before a snapshot are kept, so that a follower that is only just behind needs no snapshot."""
 _MAX_GROWTH = 3
-"""The factor by which the log may exceed its usual length while a follower is still fetching the last snapshot."""
+"""The factor by which the log may exceed its usual length while a follower is catching up from the disk."""
 _TRIES = 5
 _FULL_DISK_PAUSE = 5.0
 _ERASURE_SPACING = 10
@@ -151,15 +151,18 @@ class Compactor:
         if log.growth < self._settings.compaction_bytes:
             return False
         limit = max(self._settings.compaction_bytes, self._machine.size // 2)
-        return log.growth >= _MAX_GROWTH * limit or (log.growth >= limit and self._followers_have_snapshot())
+        return log.growth >= _MAX_GROWTH * limit or (log.growth >= limit and self._followers_are_near())
 
     def _is_erasure_due(self, due: float) -> bool:
         overdue = self._clock() - max(due, self._next_erasure)
-        return overdue >= (0 if self._followers_have_snapshot() else self._settings.erasure_timeout)
+        return overdue >= (0 if self._followers_are_near() else self._settings.erasure_timeout)
 
-    def _followers_have_snapshot(self) -> bool:
-        """Whether no follower is fetching the last snapshot. A new one would make it start again."""
-        return all(match >= self._log.snapshot.index for match in self._followers())
+    def _followers_are_near(self) -> bool:
+        """Whether no follower needs the last snapshot, or entries that are only on disk.
+
+        A new snapshot replaces both, so such a follower would have to fetch it, and under load might never catch up.
+        """
+        return all(match >= self._log.last_evicted for match in self._followers())
 
     def _followers(self) -> list[int]:
         return list(self._raft.responsive().values()) if self._raft.core.is_leader else []

@@ -85,6 +85,11 @@ class Log:
     def snapshot_is_synced(self) -> bool:
         return self.snapshot is self._saved.snapshot
 
+    @property
+    def last_evicted(self) -> int:
+        """The index up to which the next snapshot would leave no entry that could be sent to a follower."""
+        return max(self._last_stub, self.snapshot.index)
+
     def term_at(self, index: int) -> int | None:
         return self.at(index)[2] if self.first_index <= index <= self.last_index else None
 
@@ -107,7 +112,7 @@ class Log:
 
     def evict(self, through: int, keep: int) -> None:
         """Make stubs of the oldest entries up to `through` that are on disk, until `keep` bytes of others are left."""
-        index, through = max(self._last_stub, self.snapshot.index), min(through, self.synced_index)
+        index, through = self.last_evicted, min(through, self.synced_index)
         while self.resident > keep and index < through:
             self._last_stub = index = index + 1
             self.resident -= weight(entry := self.at(index))

@@ -32,7 +32,7 @@ class Settings:
     erasure_interval: float = 10.0
     """The least time between two such snapshots. Ten times the last one's duration applies if that is more."""
     erasure_timeout: float = 300.0
-    """How much longer a leader delays such a snapshot while a follower is still fetching the last one."""
+    """How much longer a leader delays such a snapshot while a follower is catching up from the leader's disk."""
     chunk_bytes: int = 2**20
     """The size of each piece in which a snapshot is sent."""
 

@@ -140,6 +140,19 @@ def test_a_leader_keeps_its_snapshot_while_a_slow_follower_fetches_it(new_rig):
     assert len({chunk.index for chunk in chunks_sent(rig)}) == 1
 
 
+def test_a_follower_that_has_fetched_a_snapshot_may_catch_up_from_the_disk_before_the_leader_takes_another(new_rig):
+    sizes = {"compaction_bytes": 2000, "resident_bytes": 500, "window_bytes": 200, "message_bytes": 200}
+    rig = c_behind_a_snapshot(new_rig, chunk_bytes=2, **sizes)
+    rig.heal()
+    assert rig.run(1, lambda: chunks_sent(rig))
+
+    rig.commit("a", *values("w", 20))
+    assert rig.run(5, lambda: rig["c"].items == rig["a"].items)
+
+    (fetched,) = {chunk.index for chunk in chunks_sent(rig)}
+    assert rig.run(1, lambda: rig.disks["a"].head.snapshot.index > fetched)
+
+
 def test_the_log_stays_bounded_while_a_follower_is_away(new_rig):
     rig = new_rig(compaction_bytes=2000)
     rig.crash("c")
