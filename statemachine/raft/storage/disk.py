@@ -156,9 +156,13 @@ class DiskStorage:
 
     def _begin_with(self, contents: Save) -> None:
         """Write a log file with these contents. Until the last step, a database of release 0.1 remains the log."""
-        with contextlib.closing(LogFile(self._path, self._cipher, create=True)) as log:
-            log.start()
-            log.append_in_parts(contents)
+        try:
+            with contextlib.closing(LogFile(self._path, self._cipher, create=True)) as log:
+                log.start()
+                log.append_in_parts(contents)
+        except OSError:
+            self._path.unlink(missing_ok=True)  # The unfinished file may have taken the last room on the disk.
+            raise
         files.sync_directory(self._directory)
         migration.finish(self._directory)
 

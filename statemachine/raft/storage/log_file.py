@@ -110,7 +110,8 @@ class LogFile:
                 yield Save(save.number, save.head, list(map(stub_of, save.entries)), save.digests)
 
         whole = _merged(saves())
-        if whole is None or self._marker in os.pread(self.descriptor, self._size - self.end, self.end + 1):
+        rest = os.pread(self.descriptor, max(0, self._size - self.end), self.end)
+        if whole is None or self._marker in rest[1:]:
             raise damaged(self.path, "a record fails its checksum")
         if whole.number < least_saves:
             raise damaged(self.path, f"its last {least_saves - whole.number} saves are gone")
@@ -118,7 +119,9 @@ class LogFile:
             raise damaged(self.path, f"entries are missing before index {whole.head.last_index + 1}")
         # If the last save was killed in its sync, or that failed, it was read from the page cache and is on no disk.
         # It may be acknowledged without another save, so it is written out and synced here.
-        self._write(os.pread(self.descriptor, self.end - last_start, last_start), last_start)
+        # What follows it is zeroed, because a torn save may hold a secret, and no snapshot would lead to its erasure.
+        zeros = bytes(len(rest.rstrip(b"\0")))
+        self._write(os.pread(self.descriptor, self.end - last_start, last_start) + zeros, last_start)
         os.fdatasync(self.descriptor)
         self.top_up_reserve()
         return whole

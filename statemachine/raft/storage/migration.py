@@ -21,6 +21,11 @@ from statemachine.runtime import files
 _NAME = "log.db"
 _USER_VERSION = slice(60, 64)
 """Where a SQLite file's header has the format's number."""
+_EMPTY_DATABASE = struct.pack(">16sH6B76xB4xH405x", b"SQLite format 3", 512, 1, 1, 0, 64, 32, 32, 13, 512)
+"""A database of one 512-byte page: SQLite's file header, and a leaf with no rows, which is the list of tables.
+
+It is spelt out because Python has `Connection.serialize` only with SQLite 3.36 or later, or with a build option.
+"""
 _DISK_FAILURES = "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_BUSY", "SQLITE_PERM", "SQLITE_FULL"
 """The errors that leave the data whole."""
 _ROW_KEY = struct.Struct(">qq")
@@ -59,9 +64,9 @@ def read(directory: Path, least_saves: int) -> Save:
 
 def finish(directory: Path) -> None:
     """Durably replace the database, if there is one, with the empty one. From then on, the log file is the log."""
-    with contextlib.closing(sqlite3.connect(":memory:")) as empty:
-        empty.execute(f"PRAGMA user_version = {FORMAT}")
-        files.replace(directory / _NAME, empty.serialize())
+    page = bytearray(_EMPTY_DATABASE)
+    page[_USER_VERSION] = FORMAT.to_bytes(4)
+    files.replace(directory / _NAME, bytes(page))
 
 
 def _read_tables(database: sqlite3.Connection, least_saves: int) -> Save:

@@ -50,8 +50,8 @@ MUTATIONS = [
     Mutation(
         "test_damage_before_the_last_save_is_not_taken_for_the_logs_end_even_without_a_seal",
         LOG_FILE,
-        "self._marker in os.pread(",
-        "None == os.pread(",
+        "self._marker in rest[1:]",
+        "False",
     ),
     Mutation(
         "test_acknowledged_saves_that_are_torn_off_are_refused_at_every_start",

@@ -196,6 +196,15 @@ def test_a_save_that_was_torn_before_it_returned_is_dropped_whole_and_the_log_go
     assert load(directory) == (HardState(4, None, 0, 26), specimen.earlier[1])
 
 
+def test_a_torn_save_leaves_no_trace_as_no_snapshot_would_lead_to_its_erasure(specimen):
+    torn = flipped(specimen.files["log"], specimen.end - 1)
+    directory = specimen.lay_out(specimen.files | {"log": torn, "log.seal": specimen.earlier_seal})
+
+    assert load(directory) == specimen.earlier
+
+    assert not any(contents(directory)["log"][specimen.last_record :])
+
+
 @pytest.mark.parametrize("seal", [b"", bytes(12), b"\x7f" * 12, b"\xff" * 12])
 def test_a_seal_that_a_power_loss_left_unwritten_or_torn_does_not_condemn_a_whole_log(specimen, seal):
     assert specimen.outcome(specimen.files | {"log.seal": seal}) == specimen.saved

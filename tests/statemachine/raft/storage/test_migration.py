@@ -1,10 +1,15 @@
 """The log of release 0.1.0, a SQLite database that a killed manager left with its write-ahead log."""
 
 import contextlib
+import errno
+import os
 import sqlite3
+from functools import partial
+from unittest import mock
 
 import pytest
 
+from statemachine.kernel.errors import DiskFull
 from statemachine.raft.storage.disk import DiskStorage
 from statemachine.raft.storage.interface import HardState
 from tests.errors import raises_code
@@ -39,6 +44,24 @@ def test_it_is_migrated_only_once(directory):
         storage.save(later := HardState(head.term + 1, None, 0, head.snapshot.index, head.snapshot), [])
 
     assert load(directory) == (later, [])
+
+
+def test_a_migration_that_fills_the_disk_gives_the_space_back(directory):
+    with mock.patch.object(os, "fdatasync", side_effect=OSError(errno.ENOSPC, "full")), pytest.raises(DiskFull):
+        DiskStorage(directory)
+
+    assert not (directory / "log").exists()
+    assert load(directory)[1]
+
+
+def test_it_needs_no_sqlite_that_can_serialize_a_database(directory):
+    class Before336(sqlite3.Connection):
+        serialize = None
+
+    with mock.patch.object(sqlite3, "connect", partial(sqlite3.connect, factory=Before336)):
+        assert load(directory)[1]
+
+    assert query(directory, "PRAGMA integrity_check") == [("ok",)]
 
 
 @pytest.mark.parametrize(
