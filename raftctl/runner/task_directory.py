@@ -290,7 +290,7 @@ class TaskDirectory:
             parent = Path(tempfile.mkdtemp(prefix=_SHARED_PREFIX, dir=SHARED_ROOT))
             self.work.symlink_to(parent / protocol.WORK)
             parent.chmod(0o711)
-        self.shared_work().mkdir(mode=0o700)
+        os.mkdir(self.shared_work() if shared else self.work, 0o700)
 
     def shared_work(self) -> Path:
         """Return the real path of the working directory, which is under `SHARED_ROOT` for another user's task."""

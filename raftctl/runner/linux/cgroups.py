@@ -81,6 +81,8 @@ class Cgroups:
         self._parents, self._own_oom_counter = parents, own_oom_counter
         self._enclosing = enclosing
         """The groups whose limits apply to tasks: the daemon's, the parent of the tasks' groups, and all above them."""
+        cpu = parents.get("cpu")
+        self._above_cpu_parent = [group for group in enclosing if cpu and cpu.path.is_relative_to(group)]
 
     @classmethod
     def discover(cls, proc: Path = Path("/proc/self")) -> Self:
@@ -126,9 +128,9 @@ class Cgroups:
         groups = {name: self._group(name, task) for name in wanted if name in self._parents}
         counter = None
         if memory := groups.get("memory"):
-            counter = str(memory / _OOM_COUNTERS[self._parents["memory"].version])
+            counter = f"{memory}/{_OOM_COUNTERS[self._parents['memory'].version]}"
         unenforced = [CONTROLLERS[name] for name in wanted if CONTROLLERS[name] in self.unenforced]
-        return ProcessCgroups(list(dict.fromkeys(map(str, groups.values()))), counter, unenforced)
+        return ProcessCgroups(list(dict.fromkeys(groups.values())), counter, unenforced)
 
     def may_be_entered(self, limits: Limits) -> bool:
         """Return whether a supervisor may enter a task's cgroups for the moment in which it starts a process.
@@ -156,7 +158,7 @@ class Cgroups:
         """
         unenforced, counter = self.plan(task, limits).unenforced, None
         if memory := self._parents.get("memory"):  # runc makes this group whether or not there is a limit.
-            counter = str(self._group("memory", task) / payload / _OOM_COUNTERS[memory.version])
+            counter = f"{self._group('memory', task)}/{payload}/{_OOM_COUNTERS[memory.version]}"
         stated = self._amounts(limits).items()
         resources = {name: _resource(name, amount) for name, amount in stated if name in self._parents}
         hierarchies, name = list(_hierarchies(proc)), f"raftctl-{task}"
@@ -174,7 +176,8 @@ class Cgroups:
             if parent := self._parents.get(name):
                 if parent.version == 2:
                     _enable(parent.path, name)
-                (group := self._group(name, task)).mkdir(exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(group := self._group(name, task))
                 for file, value in _settings(name, amount, parent.version):
                     if "sw" not in file or os.path.exists(f"{group}/{file}"):  # The kernel may not account for swap.
                         with open(f"{group}/{file}", "wb", buffering=0) as setting:
@@ -184,16 +187,17 @@ class Cgroups:
         """Return the limits to set, by controller. Version 1 refuses a CPU quota above that of an enclosing group."""
         amounts = _stated(limits)
         if "cpu" in amounts and (parent := self._parents.get("cpu")) and parent.version == 1:
-            amounts["cpu"] = self.cap("cpu", amounts["cpu"])
+            limits_above = (limit for group in self._above_cpu_parent for limit in _cpu_limits(group))
+            amounts["cpu"] = min([amounts["cpu"], *limits_above])
         return amounts
 
-    def _group(self, controller: str, task: str) -> Path:
-        return self._parents[controller].path / f"raftctl-{task}"
+    def _group(self, controller: str, task: str) -> str:
+        return f"{self._parents[controller].path}/raftctl-{task}"
 
 
 def remove(groups: Iterable[str]) -> None:
     """Remove these cgroups and the groups inside them. A group that still has processes is left."""
-    for group in groups:
+    for group in filter(os.path.exists, groups):
         for inner, _, _ in os.walk(group, topdown=False):
             with contextlib.suppress(OSError):
                 os.rmdir(inner)

@@ -92,8 +92,9 @@ def _sizes(pid: int) -> tuple[int, int]:
 
 def _cpu_seconds(cgroup: str) -> float:
     """Return the CPU time of a cgroup of version 1 or 2, or 0 if its hierarchy does not count that."""
-    with contextlib.suppress(OSError), open(f"{cgroup}/cpuacct.usage") as file:
-        return int(file.read()) / 1e9
-    with contextlib.suppress(OSError), open(f"{cgroup}/cpu.stat") as file:
-        return sum(int(line.split()[1]) for line in file if line.startswith("usage_usec ")) / 1e6
+    with contextlib.suppress(OSError):
+        return int(libc.read_file(f"{cgroup}/cpuacct.usage")) / 1e9
+    with contextlib.suppress(OSError):
+        lines = libc.read_file(f"{cgroup}/cpu.stat").splitlines()
+        return sum(int(line.split()[1]) for line in lines if line.startswith(b"usage_usec ")) / 1e6
     return 0
