@@ -10,7 +10,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,6 +66,17 @@ class Spawner:
             self._dismiss(channel)
         self._stop()
 
+    @contextlib.asynccontextmanager
+    async def queued(self) -> AsyncIterator[None]:
+        """Wait, in order of arrival, until a supervisor is idle or another is worth forking. Call `spawn` inside."""
+        self.waiting += 1
+        try:
+            async with self._queue:
+                await self._changed.until(lambda: self._idle or len(self._busy) < self._window)
+                yield
+        finally:
+            self.waiting -= 1
+
     async def spawn(
         self, directory: Path, lock: int, listener: socket.socket, on_exit: Callable[[], None]
     ) -> "asyncio.Future[bool]":
@@ -76,13 +87,7 @@ class Spawner:
         """
         path, descriptors = os.fsencode(directory), [lock, listener.fileno()]
         self._loop = asyncio.get_running_loop()
-        self.waiting += 1
-        try:
-            async with self._queue:
-                await self._changed.until(lambda: self._idle or len(self._busy) < self._window)
-                channel = self._send_to_idle(path, descriptors) or await self._fork(path, descriptors)
-        finally:
-            self.waiting -= 1
+        channel = self._send_to_idle(path, descriptors) or await self._fork(path, descriptors)
         self._busy[channel] = _Handover(self._loop.create_future(), on_exit)
         self._dismiss_after(channel, SHORT_TASK)
         return self._busy[channel].finished

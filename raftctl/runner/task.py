@@ -45,6 +45,7 @@ _LOST_REASONS = {
 }
 _SHUTDOWN = "shutdown"
 """The empty file in a task's directory which says that the task was stopped because its machine was shutting down."""
+_NOT_STARTED = "stopped before it started"
 _NODE_OUT_OF_MEMORY = "out of memory: the kernel killed it, because its node had none left"
 
 
@@ -171,8 +172,11 @@ class TaskRunner:
                         raise OSError(directory.crash() or "its supervisor did not start")
                     if report := await self._get_ready():
                         return report
-                    with unix.bind(directory.socket) as listener, contextlib.suppress(ConnectionError):
-                        finished = await self._spawner.spawn(directory.path, lock, listener, self._on_exit)
+                    async with self._spawner.queued():
+                        if self._stopping:
+                            return Report(self._id, TaskState.STOPPED, reason=_NOT_STARTED)
+                        with unix.bind(directory.socket) as listener, contextlib.suppress(ConnectionError):
+                            finished = await self._spawner.spawn(directory.path, lock, listener, self._on_exit)
                     self._spawns, seen_at = self._spawns + 1, loop.time()
             if finished and await finished:  # A short task needs no connection, and is never reported as running.
                 continue
@@ -195,9 +199,9 @@ class TaskRunner:
             processes.require_pidfds()
             await self._prepare_unless_stopped(task)
         if not await self._changed.until(lambda: self._has_turn or self._stopping, prefetching.LONGEST_WAIT):
-            return Report(self._id, TaskState.STOPPED, reason="stopped before it started", is_given_back=True)
+            return Report(self._id, TaskState.STOPPED, reason=_NOT_STARTED, is_given_back=True)
         if self._stopping:
-            return Report(self._id, TaskState.STOPPED, reason="stopped before it started")
+            return Report(self._id, TaskState.STOPPED, reason=_NOT_STARTED)
         return None
 
     async def _prepare_unless_stopped(self, task: Task) -> None:

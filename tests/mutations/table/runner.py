@@ -7,6 +7,12 @@ TASK_GC = "../raftctl/runner/gc.py"
 
 MUTATIONS = [
     Mutation(
+        "test_a_task_that_is_stopped_while_it_waits_for_a_supervisor_never_runs",
+        "../raftctl/runner/task.py",
+        "queued():\n                        if self._stopping:",
+        "queued():\n                        if False:",
+    ),
+    Mutation(
         "test_a_daemon_killed_among_short_tasks_runs_each_once_and_within_the_concurrency",
         "../raftctl/runner/runner.py",
         "self._running[task_id].hold_back()",

@@ -1,6 +1,7 @@
 """A supervisor takes one short task after another, and no task can tell."""
 
 import asyncio
+import contextlib
 import os
 import secrets
 import signal
@@ -114,6 +115,19 @@ async def test_a_reused_supervisor_outlives_its_daemon_is_adopted_and_then_exits
         gate.open()
         assert ((await adopted).state, len(gate.runs())) == ("succeeded", 1)
     await until(lambda: not is_alive(supervisor))
+
+
+async def test_a_task_that_is_stopped_while_it_waits_for_a_supervisor_never_runs(host):
+    attempt = host.attempt(["true"])
+
+    async with contextlib.AsyncExitStack() as earlier_task:
+        await earlier_task.enter_async_context(host.spawner.queued())
+        async with running(attempt.run()) as ending:
+            await until(lambda: host.spawner.waiting == 2)
+            attempt.stop()
+            await earlier_task.aclose()
+
+            assert ((await ending).state, host.directory.is_claimed()) == ("stopped", False)
 
 
 async def test_an_idle_supervisor_exits(run, monkeypatch):
