@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from tests.system.faults.host import system
-from tests.system.harness import Cluster
+from tests.system.harness import Cluster, eventually
 from tests.system.runner.helpers import ended, started, submit
 from transports import unix
 
@@ -40,6 +40,14 @@ def is_untouched(stranger):
     return pending == [0, 0] and "(sleeping)" in status
 
 
+def are_reaped(pids):
+    """Reap the children that have exited. The harness's fork server is a child too, and lives on."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    return not any(map(psutil.pid_exists, pids))
+
+
 def main(root, reboots):
     if os.getpid() != 1:
         raise RuntimeError("this must have a PID namespace of its own")
@@ -51,9 +59,7 @@ def main(root, reboots):
     node.kill()
     os.kill(old_pids[0], signal.SIGKILL)  # First, or it might live to record the death of its payload.
     cluster.close()
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            os.wait()
+    eventually(lambda: are_reaped(old_pids))
     if reboots:  # This /proc is the namespace's own, and goes with it.
         (root / "boot_id").write_text(f"{uuid.uuid4()}\n")
         system("mount", "--bind", root / "boot_id", "/proc/sys/kernel/random/boot_id")
