@@ -36,8 +36,10 @@ def test_by_count_the_jobs_that_ended_first_go_first(world):
 
 def test_outputs_that_nobody_has_fetched_are_never_collected_by_count(world):
     world.call(retention.set_policy, 1, None)
-    finish(world, "results", outputs=("*.csv",))
     finish(world, "x")
+    finish(world, "results", outputs=("*.csv",))
+    assert kept(world) == ["results", "x"]  # The unread job does not use up the count either.
+
     finish(world, "y")
     assert kept(world) == ["results", "y"]
     assert finish_steps(retention.find_collectable(world.view)) == ()
