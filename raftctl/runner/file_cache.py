@@ -13,6 +13,7 @@ import contextlib
 import errno
 import fcntl
 import hashlib
+import itertools
 import os
 import re
 import secrets
@@ -65,6 +66,8 @@ class Content(NamedTuple):
 class _Entry(NamedTuple):
     space: int
     used_at: float
+    copy_number: int = 0
+    """A number that tells this copy from an earlier one of the same file."""
 
 
 class _Appender:
@@ -108,6 +111,7 @@ class FileCache:
         self._upkeep = asyncio.Lock()
         self._fetching: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._fetches, self._threads = asyncio.Semaphore(_MAX_FETCHES), asyncio.Semaphore(_MAX_THREADS)
+        self._copy_numbers = itertools.count(1)
         self._incoming = 0
         """The bytes of the files that are being copied into the cache."""
         self.size = 0
@@ -146,14 +150,17 @@ class FileCache:
             raise Invalid(f"the file {path.name!r} has no valid SHA-256 digest")
         if await self._append_cached(content, target, path):
             return None
-        lock = self._fetching.setdefault(content.digest, asyncio.Lock())
         while True:
-            async with lock:
+            async with self._lock_of(content.digest):
                 if content.digest not in self._entries:
                     await self._append_fetched(content, target, path)
                     return await self._keep(content.digest, target)
             if await self._append_cached(content, target, path):
                 return None
+
+    def _lock_of(self, digest: str) -> asyncio.Lock:
+        """Return the lock that is held while a file is fetched, or while its damaged copy is deleted."""
+        return self._fetching.setdefault(digest, asyncio.Lock())
 
     async def _append_cached(self, content: Content, target: _Appender, path: Path) -> bool:
         """Append the cached copy, and return whether there was a sound one. A damaged one is deleted."""
@@ -174,7 +181,9 @@ class FileCache:
         if target.hash.hexdigest() == content.digest:
             return True
         logger.warning("a cached file is damaged or missing, so it is fetched again", digest=content.digest)
-        await self._delete([content.digest])
+        async with self._lock_of(content.digest):  # Another reader may have replaced the copy meanwhile.
+            if self._entries.get(content.digest, entry).copy_number == entry.copy_number:
+                await self._delete([content.digest])
         await self._on_thread(target.undo)
         return False
 
@@ -218,7 +227,8 @@ class FileCache:
         except OSError as error:
             logger.warning("cannot keep a file in the cache", cause=str(error))
         else:
-            self._entries[digest], self.size = _Entry(space, time.time()), self.size + space
+            self._entries[digest] = _Entry(space, time.time(), next(self._copy_numbers))
+            self.size += space
 
     def _excess(self, needed: int, *, adding: int = 0) -> tuple[int, int]:
         """Return by how many bytes, and by how many files, the cache must shrink."""

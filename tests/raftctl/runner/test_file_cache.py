@@ -116,6 +116,27 @@ async def test_a_damaged_cached_copy_is_fetched_afresh(node, damage):
     assert source.fetches == 2
 
 
+async def test_a_slow_reader_of_a_damaged_copy_leaves_the_fresh_one_alone(node, monkeypatch):
+    async def hold_the_first(*arguments):
+        if not is_reading.is_set():
+            is_reading.set()
+            await may_go_on.wait()
+        return await on_thread(*arguments)
+
+    await node.copy(source := Source())
+    os.truncate(node.folder / source.content.digest, 999)
+    is_reading, may_go_on, on_thread = asyncio.Event(), asyncio.Event(), node.cache._on_thread
+    monkeypatch.setattr(node.cache, "_on_thread", hold_the_first)
+    slow = asyncio.create_task(node.copy(source))
+    await is_reading.wait()
+
+    await node.copy(source)
+    may_go_on.set()
+    await slow
+
+    assert source.fetches == 2
+
+
 async def test_content_that_arrives_damaged_is_fetched_again_and_then_refused(node):
     await node.copy(unlucky := Source(wrong=[bytes(5000), b"short"]))
 
