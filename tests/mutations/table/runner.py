@@ -69,7 +69,7 @@ MUTATIONS = [
     Mutation(
         "test_tasks_that_start_together_or_later_or_after_a_restart_share_one_fetch",
         "../raftctl/runner/file_cache.py",
-        "self._fetching.setdefault(content.digest, asyncio.Lock())",
+        "self._fetching.setdefault(digest, asyncio.Lock())",
         "asyncio.Lock()",
     ),
     Mutation(
