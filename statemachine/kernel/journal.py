@@ -170,8 +170,7 @@ class Journal:
 
 def size_of(change: TableChange) -> int:
     """Return the memory that a write holds on to. Its new record is in the table, or is a later write's old one."""
-    measure: Any = change.table._journal_size
-    return _OVERHEAD + len(change.key) + (0 if change.old is None else int(measure(change.old)))
+    return _OVERHEAD + len(change.key) + (0 if change.old is None else record_size(change.table, change.old))
 
 
 def record_size(table: Table[K, R], record: R) -> int:

@@ -139,22 +139,24 @@ class Compactor:
         await self._writer.saved.until(lambda: self._log.snapshot_is_synced)
 
     def _has_work(self) -> bool:
-        if self._raft.needs_snapshot and self._source() is not None:
+        if self._source() is not None:
             return True
         log = self._log
         if self._machine.index < max(log.commit, log.snapshot.index + 1):
             return False
         if self._unreadable == log.snapshot.index or log.snapshot.index < self._requested <= self._machine.index:
             return True
-        if self._erasure_due is not None and self._is_erasure_due(self._erasure_due):
+        if self._is_erasure_due():
             return True
         if log.growth < self._settings.compaction_bytes:
             return False
         limit = max(self._settings.compaction_bytes, self._machine.size // 2)
         return log.growth >= _MAX_GROWTH * limit or (log.growth >= limit and self._followers_are_near())
 
-    def _is_erasure_due(self, due: float) -> bool:
-        overdue = self._clock() - max(due, self._next_erasure)
+    def _is_erasure_due(self) -> bool:
+        if self._erasure_due is None:
+            return False
+        overdue = self._clock() - max(self._erasure_due, self._next_erasure)
         return overdue >= (0 if self._followers_are_near() else self._settings.erasure_timeout)
 
     def _followers_are_near(self) -> bool:

@@ -39,8 +39,8 @@ COMMIT_NOTICE = 0.005
 _DIGEST_DELAY = 0.005
 """How long a follower's digest of a user's command may wait, in order to share a save with the next entry."""
 _SMALL_ENTRY = 2048
+"""The most bytes in an entry that may be sent without news of the latest commits."""
 _TIMER_SLACK = 1e-4
-_PEER = itemgetter(0)
 
 
 class Engine:
@@ -378,9 +378,8 @@ class Engine:
         return bool(self._now() >= self._core.election_due)
 
     def _flush(self, only: type[Message] | None = None) -> None:
-        for peer, message in sorted(
-            self._raft.take_messages(only), key=_PEER
-        ):  # A fixed order keeps simulations exact.
+        messages = self._raft.take_messages(only)
+        for peer, message in sorted(messages, key=itemgetter(0)):  # A fixed order keeps simulations exact.
             self._send(peer, message)
 
     def _apply(self) -> None:

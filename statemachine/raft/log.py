@@ -77,9 +77,8 @@ class Log:
     @property
     def is_synced(self) -> bool:
         """Whether the disk has the whole log and hard state, apart from the commit index, which can be learnt again."""
-        saved = self._saved
-        has_entries = self.synced_index == self.last_index == saved.last_index
-        return has_entries and self.term == saved.term and self.vote == saved.vote and self.snapshot is saved.snapshot
+        has_entries = self.synced_index == self.last_index == self._saved.last_index
+        return has_entries and self.term_is_synced and self.snapshot_is_synced
 
     @property
     def snapshot_is_synced(self) -> bool:

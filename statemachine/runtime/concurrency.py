@@ -63,8 +63,7 @@ def exact_clock() -> Callable[[], float]:
 
 def exact_time() -> float:
     """Read the `exact_clock` once."""
-    loop = asyncio.get_running_loop()
-    return time.monotonic() if type(loop).__module__ == "uvloop" else loop.time()
+    return exact_clock()()
 
 
 def settle(future: "asyncio.Future[T]", result: T | Exception) -> None:
