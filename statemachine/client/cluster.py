@@ -272,7 +272,7 @@ class AsyncCluster:
         It is encrypted with `passphrase`, which never leaves this process. Without one, it is encrypted with the
         manager's encryption key, if the manager has one. It includes the file store, unless `files` is false. If it
         lacks files of some jobs, `on_missing_files` is given their names. By default, files that no manager could give
-        cause a `RuntimeWarning`.
+        cause a `RuntimeWarning`. If `path` is an earlier backup, they raise `Conflict` instead, and that backup stays.
         """
         from statemachine.client.api import backups
 

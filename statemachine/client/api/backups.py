@@ -23,14 +23,17 @@ _SYNC_BYTES = 8 * 2**20
 async def save(
     caller: Caller, path: str | os.PathLike[str], passphrase: str | bytes | None, *, with_files: bool
 ) -> tuple[int, list[str]]:
-    """Write a backup. Return its size, and the names of the jobs whose stored files are not all in it."""
+    """Write a backup. Return its size, and the names of the jobs whose stored files are not all in it.
+
+    One that should have those files does not replace an earlier backup, which may hold their last copy.
+    """
     if not isinstance(path, str | os.PathLike):
         raise Invalid("a backup's file is given as a path")
     encryptor = None
     if passphrase is not None:
         encryptor = FileEncryptor(await off_loop(Cipher.create, Key.from_passphrase(passphrase)))
     try:
-        _check_replaceable(Path(path))
+        has_earlier = _holds_backup(Path(path))
         with (
             files.replacing(Path(path)) as file,
             await caller.cursor(requests.Backup(encryptor is not None, with_files)) as (channel, cursor),
@@ -38,10 +41,18 @@ async def save(
             while True:
                 async with timeouts.Limit(caller.timeout + _FETCH_TIMEOUT * with_files):
                     if (data := await ask(channel, requests.NextBytes(cursor))) == b"":
-                        file.write(encryptor.finish() if encryptor else b"")
-                        return file.tell(), await _jobs_missing_files(channel, cursor)
+                        missing = await _jobs_missing_files(channel, cursor)
+                        break
                 if data:
                     await off_loop(_write, file, encryptor, data)
+            if missing and with_files and has_earlier:
+                raise Conflict(
+                    f"nothing was saved, because {path} may hold the last copy of some files. "
+                    f"Keep it, and save to another path.\n{describe_missing(missing)}",
+                    code="backup_incomplete",
+                )
+            file.write(encryptor.finish() if encryptor else b"")
+            return file.tell(), missing
     except (OutcomeUnknown, TimeoutError):
         raise Unavailable("the node was lost during the backup, so nothing was written") from None
     except OSError as error:
@@ -50,7 +61,7 @@ async def save(
 
 def describe_missing(jobs: list[str]) -> str:
     return (
-        f"The backup lacks stored files of these jobs, which no manager that answered has: {', '.join(jobs)}. "
+        f"The new backup lacks stored files of these jobs, which no manager that answered has: {', '.join(jobs)}. "
         "Start any manager that is down, or apply or submit those jobs again, and then save another backup."
     )
 
@@ -71,12 +82,15 @@ def _write(file: BinaryIO, encryptor: FileEncryptor | None, data: bytes) -> None
         os.fsync(file.fileno())
 
 
-def _check_replaceable(path: Path) -> None:
-    """Raise `Conflict` unless `path` is absent, empty or a backup, so that a typo cannot overwrite another file."""
+def _holds_backup(path: Path) -> bool:
+    """Return whether `path` is a backup, rather than absent or empty.
+
+    Anything else raises `Conflict`, so that a typo cannot overwrite another file.
+    """
     if not path.exists():
-        return
+        return False
     if path.is_file():
         with path.open("rb") as file:
-            if file.read(len(SNAPSHOT_MAGIC)) in (b"", SNAPSHOT_MAGIC):
-                return
+            if (start := file.read(len(SNAPSHOT_MAGIC))) in (b"", SNAPSHOT_MAGIC):
+                return bool(start)
     raise Conflict(f"{path} exists and is not a backup, so it was left alone")

@@ -291,21 +291,42 @@ def files_in_backup(data):
     return header.format, blocks, {root for each in found for root in getattr(each, "manifests", ())}
 
 
+def damage_everywhere(cluster):
+    for node in cluster.managers():
+        node.disk.blocks.blocks[BLOCK] = b"damaged"
+        node.member.files._own._recent.clear()
+
+
 def test_a_backup_has_each_block_once_and_keeps_the_rest_if_no_manager_has_one(cluster, tmp_path):
     other, path = file_set(CONTENTS[1], b"its own"), tmp_path / "backup"
     cluster.complete(cluster.client().save_snapshot(path))
     assert files_in_backup(path.read_bytes()) == (1, [], set())
     store_everywhere(cluster)
     cluster.complete(submit(cluster.caller(), "other", other))
-    for node in cluster.managers():
-        node.disk.blocks.blocks[BLOCK] = b"damaged"
-        node.member.files._own._recent.clear()
+    damage_everywhere(cluster)
+    path.write_bytes(b"")
 
     with pytest.warns(RuntimeWarning, match=r": job\."):
         cluster.complete(cluster.client().save_snapshot(path))
 
     rest = sorted(block for block in (FILES.listings | other.listings).items() if block[0] != BLOCK)
     assert files_in_backup(path.read_bytes()) == (2, rest, {other.files.manifest})
+
+
+def test_a_backup_that_lacks_files_does_not_replace_an_earlier_one(cluster, tmp_path):
+    client, path = cluster.client(), tmp_path / "backup"
+    store_everywhere(cluster)
+    for _ in range(2):
+        cluster.complete(client.save_snapshot(path))
+    earlier = path.read_bytes()
+    damage_everywhere(cluster)
+
+    with raises_code("backup_incomplete") as refusal:
+        cluster.complete(client.save_snapshot(path))
+
+    assert ": job." in str(refusal.value)
+    assert path.read_bytes() == earlier
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_a_slow_backup_fetches_files_from_other_managers_although_their_job_has_been_removed(attended, short_grace):
