@@ -68,6 +68,8 @@ class Proposer:
     def __init__(self, engine: Engine, store: Store, check_call: CallCheck, wall_clock: Callable[[], float]) -> None:
         self._engine, self._store, self.wall_clock = engine, store, wall_clock
         self._check_call, self._dry_runs, self._pacer = check_call, DryRuns(store), Pacer()
+        self._dry_run_order = asyncio.Lock()
+        """Keeps a short batch of a user's commands from overtaking one that has paused between its dry runs."""
         self._loop, self._now = asyncio.get_running_loop(), exact_clock()
         self._queue: BatchQueue[_Queued] = BatchQueue(_ENTRY_BYTES, costs.ENTRY)
         self._arrived = Signal()
@@ -107,9 +109,11 @@ class Proposer:
         Other clients' writes may be applied between the parts.
         """
         each_cost = self._check(proposal, term)
-        for call in self._users_calls(proposal):
-            await self._pacer.pause()  # A batch has hundreds of calls, and each may be due for a dry run.
-            self._dry_runs.check(call, self.wall_clock(), proposal.caller)
+        if users_calls := self._users_calls(proposal):
+            async with self._dry_run_order:
+                for call in users_calls:
+                    await self._pacer.pause()  # A batch has hundreds of calls, and each may be due for a dry run.
+                    self._dry_runs.check(call, self.wall_clock(), proposal.caller)
         if (total := sum(each_cost)) <= costs.ENTRY:
             return await self._enqueue(proposal, total, term)
         outcomes: list[Outcome] = []

@@ -127,3 +127,16 @@ async def test_the_dry_runs_of_a_batch_do_not_hold_up_the_event_loop(tmp_path):
             await asyncio.gather(*(replica.call(store) for _ in range(20)))
 
     assert max(runs.values()) <= 20  # That many are applied together.
+
+
+async def test_a_short_batch_does_not_overtake_one_that_is_in_its_dry_runs(tmp_path):
+    app = sm.App("order")
+
+    @app.command
+    def take_turn(tx: sm.Transaction) -> int:
+        return tx.next_token()
+
+    async with sm.AsyncReplica.bootstrap(tmp_path, app, listen="127.0.0.1:0") as replica:
+        turns = await asyncio.gather(*(replica.call(take_turn) for _ in range(600)))
+
+    assert turns == sorted(turns)
