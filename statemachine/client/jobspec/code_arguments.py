@@ -6,7 +6,7 @@ themselves, so that `python -c 'print({} ** 2)'` still takes numbers.
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
 from statemachine.model import parameters, path_parts
 from statemachine.model.jobs.spec import PLACEHOLDER, BadField
@@ -31,6 +31,8 @@ _WRAPPER = re.compile(
 )
 """Matches the programs that run the rest of their arguments as a command."""
 _WRAPPERS_ARGUMENT = re.compile(r"-.*|\w+=.*|\d.*|run|exec", re.DOTALL)
+_REMOTE_SHELL_OPTION = re.compile(r"-[a-zA-Z]*e|--rsh")
+"""Matches the option with which `rsync` is told to use `ssh`, which does not run the arguments that follow."""
 _LONE_PLACEHOLDER = re.compile(r"\{[^{}]*\}")
 
 
@@ -64,18 +66,20 @@ def _check(program: str, placeholder: str, special: re.Pattern[str], values: Seq
 def _code_in(command: Sequence[str]) -> Iterator[tuple[str, str, re.Pattern[str]]]:
     """Yield each program that runs one of the arguments as code, with that argument and its special characters.
 
-    A word that is not known to be run may be an ordinary argument, as in `rsync -e ssh`. So it counts only if its
-    option for code follows, with more than a placeholder.
+    A word that is not known to be run may be an ordinary argument, as in `grep ssh`. So it counts only if its option
+    for code follows, with more than a placeholder. For `ssh`, only what follows a host counts then.
     """
     names = [_program_name(word) for word in command]
     first_at: dict[str, int] = {}
     for at, name in enumerate(names):
-        first_at.setdefault(name, at)
+        if not (name == "ssh" and _REMOTE_SHELL_OPTION.fullmatch(command[max(0, at - 1)])):
+            first_at.setdefault(name, at)
     last_program = _wrapped_program_at(names)
     for program, at in first_at.items():
         is_run = at <= last_program
-        if program == "ssh" and is_run:
-            yield from ((program, word, _SPECIAL_TO_SHELL) for word in command[at + 1 :])
+        if program == "ssh":
+            from_host = list(dropwhile(lambda word: word.startswith("-"), command[at + 1 :]))
+            yield from ((program, word, _SPECIAL_TO_SHELL) for word in (command[at + 1 :] if is_run else from_host[1:]))
         for programs, option, special in _RUNS_CODE:
             code = _after(option, program, command[at + 1 :]) if re.fullmatch(programs, program) else None
             if code and (is_run or not _LONE_PLACEHOLDER.fullmatch(code)):
@@ -83,9 +87,9 @@ def _code_in(command: Sequence[str]) -> Iterator[tuple[str, str, re.Pattern[str]
 
 
 def _program_name(word: str) -> str:
-    """Return a word without a folder of programs. Any other path, such as `./script`, is not a well-known program."""
+    """Return a word without its folder, unless it is a path such as `./script`, which is the user's own script."""
     folder, _, name = word.rpartition("/")
-    return name if folder.endswith("bin") else word
+    return word if name == "script" and not folder.endswith("bin") else name
 
 
 def _wrapped_program_at(names: Sequence[str]) -> int:
