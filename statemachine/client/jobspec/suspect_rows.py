@@ -70,7 +70,8 @@ def _holds_units(row: Row, below: Sequence[Row]) -> bool:
 
 def _totals(rows: Sequence[Row]) -> list[int]:
     """Return the indexes of the rows that seem to sum up others."""
-    labels = _labels(rows)
+    texts = [next(filter(None, map(str.strip, row)), "") for row in rows]
+    labels = {at: label for at, text in enumerate(texts) if (label := _label(text))}
     end = len(rows)  # The labelled rows at the end of the file begin here.
     while end - 1 in labels and end > max(1, len(rows) - _LAST_ROWS):
         end -= 1
@@ -78,6 +79,8 @@ def _totals(rows: Sequence[Row]) -> list[int]:
     if not unlabelled or (0 in labels and 2 * len(labels) > len(rows)):  # The labels are the values of a parameter.
         return []
     sample, found, previous = unlabelled[:_SAMPLE_ROWS], list[int](), -1
+    # A word such as `mean` is a parameter's value if it begins two rows in a row, or an earlier row that is no summary.
+    values = {text for text, following in pairwise(texts) if text == following}
     for at, label in labels.items():
         row, is_last = rows[at], at >= end
         groups = [rows[previous + 1 : at]] + [unlabelled] * (is_last or at == 0)
@@ -85,22 +88,17 @@ def _totals(rows: Sequence[Row]) -> list[int]:
         is_mean = label == "mean" and any(_adds_up(row, group, as_mean=True) for group in groups)
         is_set_apart = (is_last or label == "total") and _has_gaps(row, sample)
         is_footer = is_last and (found[-1:] == [at - 1] or (label == "total" and not _has_usual_text(row, sample)))
-        if is_set_apart or is_footer or ((is_sum or is_mean) and (is_last or label in ("total", "phrase"))):
+        is_summary = is_footer or ((is_sum or is_mean) and (is_last or label in ("total", "phrase")))
+        if is_set_apart or (is_summary and (label == "total" or texts[at] not in values)):
             found.append(at)
+        elif not (is_sum or is_mean or _has_gaps(row, sample)):
+            values.add(texts[at])
         previous = at
     if end == len(rows) and not rows[-1][0].strip():  # A row of sums may have no label.
         above = unlabelled[:-1]
         if _has_gaps(rows[-1], above[:_SAMPLE_ROWS]) and _adds_up(rows[-1], above):
             found.append(len(rows) - 1)
     return found
-
-
-def _labels(rows: Sequence[Row]) -> dict[int, str]:
-    """Return the rows' labels by index. A word such as `mean` that begins two rows in a row is a parameter's value."""
-    texts = [next(filter(None, map(str.strip, row)), "") for row in rows]
-    repeated = {text for text, following in pairwise(texts) if text == following}
-    labels = {at: label for at, text in enumerate(texts) if (label := _label(text))}
-    return {at: label for at, label in labels.items() if label == "total" or texts[at] not in repeated}
 
 
 def _label(text: str) -> str | None:
@@ -134,7 +132,7 @@ def _adds_up(row: Row, others: Sequence[Row], *, as_mean: bool = False) -> bool:
     for (at, cell), point in product(enumerate(row), ".,"):
         if claimed := _number(cell, point):
             numbers = [number for other in others if (number := _number(other[at], point)) is not None]
-            is_telling = len(set(numbers) if as_mean else list(filter(None, numbers))) > 1
+            is_telling = len(set(numbers) if as_mean else numbers) > 1
             if is_telling and math.isclose(claimed * (len(numbers) if as_mean else 1), sum(numbers), rel_tol=_ROUNDING):
                 return True
     return False

@@ -131,6 +131,9 @@ def test_a_faulty_or_ambiguous_file_is_refused_with_its_line_and_the_cause(conte
         ("a,b\nTotal,3\nx,1\ny,2\n", [2]),
         ("a,b,c\nx,1,kg\ny,2,kg\nTotal,3,kg\n", [4]),
         ("a,b\nn,1\nn,2\nn Total,3\ns,4\ns,5\ns Total,9\nGrand Total,12\n", [4, 7, 8]),
+        ("a,b,c\nx,1,2\ny,3,4\nmean,2,\nmean,,3\n", [4, 5]),
+        ("a,b\nx,5\ny,0\nSum,5\n", [4]),
+        ("a,b\nx,5\ny,0\nz,0\n,5\n", [5]),
         ("a,b\nkg,m/s²\n1,2\n", [2]),
         ("a\n(furlongs)\n1\n2\n", [2]),
         ("a,b\n,widgets\nx,1\ny,2\n", [2]),
@@ -171,6 +174,9 @@ def test_a_row_of_units_or_totals_is_refused_until_the_user_says_what_it_is(cont
         "a,b\ncls,1\ncls,2\ncls,3\nmean,1\nmean,2\nmean,3\n",
         "a,b\nnone,1\nnone,2\nnone,3\nsum,3\nsum,6\n",
         "a,b\nnone,0\nsum,0\nnone,1\nsum,1\n",
+        "a,b\nnone,1\nsum,1\nnone,2\nsum,2\nnone,3\nsum,6\n",
+        "a,b\nmin,1\nmin,2\nmax,1\nmax,2\ntotal,1\ntotal,2\n",
+        "a,b\nmean,0\nmean,1\nmean,2\nsum,3\n",
     ],
 )
 def test_a_row_that_only_resembles_units_or_totals_is_a_slot(content):
