@@ -6,6 +6,7 @@ to the producers meanwhile. A pin lasts until the consumer begins another iterat
 
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -108,27 +109,48 @@ def require_unused(view: View, producer: str, iteration: int | None = None) -> N
             )
 
 
+class _Path(NamedTuple):
+    """How a consumer's inputs derive from one source."""
+
+    source: Source
+    way: str = "directly"
+    one_off: str | None = None
+    """A one-off job on the way, which a rerun of the source's pipeline does not reach."""
+    first_unchanged: str | None = None
+    """The job on the way that is nearest to the source, of those that have not been rerun since."""
+
+
 def find_mixed_runs(view: View, consumer: Iteration) -> Steps[str | None]:
     """Return an explanation if the consumer's inputs derive from two different runs of one job, and otherwise None.
 
     A job with its own schedule begins another pipeline, so what it was made from is not examined.
     """
-    seen: dict[str, tuple[Source, str]] = {}
-    pending = deque((source, "directly") for source in consumer.sources)
+    seen: dict[str, _Path] = {}
+    pending = deque(map(_Path, consumer.sources))
     while pending:
-        source, way = pending.popleft()
+        source = (path := pending.popleft()).source
         if source.job not in seen:
-            seen[source.job] = source, way
+            seen[source.job] = path
             job, made = view.get(jobs.jobs, source.job), view.get(jobs.iterations, (source.job, source.iteration))
             if job and made and job.id == source.id and not job.is_scheduled:
-                pending.extend((each, f"through {source.job}") for each in made.sources)
-        elif not (first := seen[source.job])[0].is_same_run(source):
-            return (
-                f"its inputs would mix two runs of job {source.job}: iteration {first[0].iteration} {first[1]}, and "
-                f"iteration {source.iteration} {way}. Run `raftctl job rerun --downstream {source.job}`"
-            )
+                one_off = job.name if job.is_one_off else path.one_off
+                unchanged = job.name if as_source(view, job).is_same_run(source) else path.first_unchanged
+                pending.extend(_Path(each, f"through {job.name}", one_off, unchanged) for each in made.sources)
+        elif not (first := seen[source.job]).source.is_same_run(source):
+            return _explain_mix(first, path)
         yield
     return None
+
+
+def _explain_mix(first: _Path, second: _Path) -> str:
+    name, older = first.source.job, min(first, second, key=lambda path: path.source.iteration)
+    advice = f"Run `raftctl job rerun --downstream {(older.one_off and older.first_unchanged) or name}`"
+    if older.one_off:
+        advice += f". Job {older.one_off} does not run again with {name}, unless you apply it from a job file"
+    return (
+        f"its inputs would mix two runs of job {name}: iteration {first.source.iteration} {first.way}, and "
+        f"iteration {second.source.iteration} {second.way}. {advice}"
+    )
 
 
 def _current_source(view: View, name: str) -> Source | None:

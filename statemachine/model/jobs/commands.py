@@ -113,7 +113,7 @@ def rerun(tx: Transaction, reference: str, partial: Annotated[PartialRerun | Non
 
 @app.command(name="rerun_pipeline", role="operator")
 def rerun_pipeline(tx: Transaction, reference: str, partial: PartialRerun | None) -> JobRecord:
-    """Rerun a batch job, or some of its slots, and then all the jobs after it that have no schedule of their own."""
+    """Rerun a batch job, or some of its slots, and then the rest of its pipeline."""
     upgrades.require(tx, "rerunning a pipeline")
     change_record.require_none(tx)
     edits.require_not_expired(tx, reference)

@@ -94,6 +94,13 @@ def test_any_text_is_exported_exactly_and_without_control_characters(tmp_path):
     assert round_trip(tmp_path, fields).text.replace("\n", "").isprintable()
 
 
+def test_an_export_says_that_a_job_which_runs_once_would_become_a_stage():
+    spec = pack(sm.Job(name="job", command="true", inputs=["fetch"])).spec
+
+    assert export.export(spec, []).warnings == []
+    assert "stage" in export.export(msgspec.structs.replace(spec, is_one_off=True), []).warnings[0]
+
+
 def test_an_export_names_the_files_and_secrets_that_it_lacks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lib").mkdir()

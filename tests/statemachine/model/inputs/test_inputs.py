@@ -322,6 +322,25 @@ def test_inputs_that_would_mix_two_runs_fail_the_job(world):
     assert world.job("z").state == "succeeded"
 
 
+def test_the_advice_for_mixed_runs_leads_past_jobs_that_run_only_once(world):
+    once = {"is_one_off": True}
+    world.apply_jobs(stage("x"), stage("first", "x", **once), stage("next", "first", **once), stage("z", "x", "next"))
+    run_to_end(world, "x", "first", "next", "z")
+
+    for name, advised in ("x", "first"), ("first", "next"):
+        world.call(job_commands.rerun_pipeline, name, None)
+        world.settle()
+        run_to_end(world, name)
+        if name != "x":
+            world.rerun("z")
+        world.reason("slot_failed", "two runs of job x", f"--downstream {advised}`", job="z")
+
+    world.call(job_commands.rerun_pipeline, "next", None)
+    world.settle()
+    run_to_end(world, "next", "z")
+    assert world.job("z").state == "succeeded"
+
+
 def test_a_scheduled_pipeline_reads_each_runs_own_results(world):
     world.apply_jobs(stage("x", schedule=Schedule("@daily")), stage("z", "x"))
     for _ in range(3):
