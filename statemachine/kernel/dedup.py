@@ -28,7 +28,7 @@ MAX_KEPT_BYTES = 4 * 2**20
 _EXPIRED = failure(ClientLapsed("the cluster no longer remembers this request"))
 _FULL = failure(Unavailable("too many results are waiting for this client", code="too_many_results"))
 _MAX_REASONS = 1024
-_NO_REASON = b"an earlier attempt at this request failed and changed nothing, and its reason is no longer known"
+NO_REASON = b"an earlier attempt at this request failed and changed nothing, and its reason is no longer known"
 
 
 class Client(Record):
@@ -92,7 +92,7 @@ def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Ca
             outcome = _EXPIRED
         elif call.sequence in kept:
             code, result = kept[call.sequence]
-            outcome = code, result if code == OK else reasons.get((name, call.sequence), _NO_REASON)
+            outcome = code, result if code == OK else reasons.get((name, call.sequence), NO_REASON)
         elif size >= MAX_KEPT_BYTES:
             outcome = _FULL
         else:

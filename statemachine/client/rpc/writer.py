@@ -6,6 +6,9 @@ results of the one before, so that the cluster can forget them.
 
 A call has a `request_id` exactly while an attempt at it may have taken effect. A call that times out with one raises
 `OutcomeUnknown`, and a call without one raises `Unavailable`, which promises that nothing changed.
+
+A call that failed has changed nothing. So if the cluster has forgotten why it failed, it is sent again under a new
+number, and its caller gets an error with its own class and code.
 """
 
 import asyncio
@@ -18,7 +21,7 @@ from statemachine.client.rpc.connection import Connection, pauses
 from statemachine.client.rpc.leader_link import LeaderLink
 from statemachine.kernel import errors
 from statemachine.kernel.batch import Call, Outcome, Proposal, unwrap
-from statemachine.kernel.dedup import CLIENT_TTL, open_client
+from statemachine.kernel.dedup import CLIENT_TTL, NO_REASON, open_client
 from statemachine.kernel.errors import ClientLapsed, Error, OutcomeUnknown, Rejected, Unavailable
 from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.rpc import ask
@@ -207,7 +210,7 @@ class Writer:
             pending.request_id = None
             if outcome[0] == _LAPSED:
                 lane.client = None
-            if outcome[0] in (_LAPSED, _NO_ROOM):
+            if outcome[0] in (_LAPSED, _NO_ROOM) or outcome[1] == NO_REASON:
                 self._queue.put(pending, len(pending.call.arguments))
             else:
                 settle(pending.outcome, outcome)

@@ -6,8 +6,9 @@ import pytest
 
 import statemachine as sm
 from statemachine.client.api.nodes import AsyncNodes
-from statemachine.kernel import dedup
+from statemachine.kernel import SECOND, dedup
 from statemachine.model.cluster import join
+from statemachine.model.kv import leases
 from statemachine.protocol.join_code import JoinCode, secret_hash
 from statemachine.replica.api import handlers
 from statemachine.testing.simulator.workloads import kv as workload
@@ -38,6 +39,23 @@ def test_a_write_whose_leader_dies_before_answering_takes_effect_once(cluster, c
 
     assert write.exception() is None
     assert marks(cluster) == [(0, 1), (1, 1)]
+
+
+def test_a_refusal_keeps_its_code_although_the_next_leader_does_not_know_its_reason(cluster, caller, monkeypatch):
+    leader, gateway = cluster.leader(), followers(cluster)[0]
+    cluster.complete(caller.call(leases.grant, 60 * SECOND, 7))
+    cluster.network.cut([leader.name], [gateway.name], one_way=True)
+    write = cluster.clients.create_task(caller.call(leases.grant, 60 * SECOND, 7))
+    cluster.await_(lambda: leader.member.store.state.reasons)
+    monkeypatch.setattr(dedup, "_MAX_REASONS", 0)  # A manager that has loaded a snapshot has no reasons either.
+    for node in followers(cluster):
+        node.member.store.state.reasons.clear()
+
+    leader.crash()
+    cluster.await_(write.done)
+
+    with raises_code("lease_exists"):
+        write.result()
 
 
 def test_a_write_sent_to_a_frozen_leader_goes_to_the_next(cluster, caller):
