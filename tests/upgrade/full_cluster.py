@@ -5,6 +5,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -78,7 +79,10 @@ class FullCluster:
         return done.stdout
 
     def survey(self, installation):
-        return json.loads(self.run(installation.python, PROGRAMS / "survey.py", self.manager.data_dir))
+        found = json.loads(self.run(installation.python, PROGRAMS / "survey.py", self.manager.data_dir))
+        for name in "yearly", "after-yearly":  # A release may reword why a job waits, but not move its next run.
+            found["jobs"][name]["reason"] = re.findall(r"\d{4}-02-29T[\d:+]+", found["jobs"][name]["reason"])
+        return found
 
     def runs(self):
         """Return how often each slot has run, as its tasks have recorded, by "JOB SLOT"."""
