@@ -209,7 +209,7 @@ def test_a_sidecar_shares_the_root_and_network_and_a_health_command_runs_inside(
 
     apply(manager, job, "--wait")
 
-    [task] = running(manager, "pair")
+    [task] = eventually(lambda: running(manager, "pair"))
     assert descendants(task.pid, "httpd")[0].environ()["KEY"] == value
     [home] = [node for node in nodes if node.name == task.node]
     assert output("grep", "-rlF", "-D", "skip", value, home.data_dir / "tasks", home.data_dir / "containers") == ""

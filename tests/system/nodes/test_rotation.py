@@ -163,7 +163,7 @@ def test_a_rotation_under_a_service_a_lock_and_a_leader_kill_fails_no_request(cl
     assert is_let_in(manager, as_manager, raft)
     assert "holder" in greeters_of_stand_in(held_file, as_manager)[0]
     port = services.free_port()
-    services.apply(manager, services.web(publish=port, constraints={"node": runner.name}))
+    services.apply(manager, services.web(publish=port, constraints={"node": runner.name}), "--wait")
     serving = services.running(manager)
 
     with (

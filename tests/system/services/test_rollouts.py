@@ -125,7 +125,7 @@ def test_a_celery_worker_that_is_replaced_finishes_its_task_first(cluster, tmp_p
     apply(manager, worker, "--wait")
     subprocess.run([sys.executable, app], env=os.environ | worker["env"], check=True, timeout=TIMEOUT)
     eventually((tmp_path / "started").exists)
-    [old] = running(manager, "worker")
+    [old] = eventually(lambda: running(manager, "worker"))
 
     apply(manager, worker | {"env": worker["env"] | {"VERSION": "2"}})
     applied_at = time.time()
