@@ -102,6 +102,7 @@ async def test_the_scans_and_watches_of_release_0_1_are_narrowed_too(owner, red,
     owner.kv.transact(dict.fromkeys(own := [red / "k", red.shared + "k"], ""))
 
     async with sm.connect_async(credentials=red.file) as client:
+        await client.kv.get(own[0])  # A watch does not wait for its manager to catch up, as a read does.
         changes = await client._caller.request(NextChanges("", start, 0))
         with await client._caller.cursor(Scan("", "")) as (channel, cursor):
             pages = [await ask(channel, NextEntries(cursor)) for _ in own]
