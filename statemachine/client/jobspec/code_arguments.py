@@ -72,7 +72,7 @@ def _code_in(command: Sequence[str]) -> Iterator[tuple[str, str, re.Pattern[str]
     names = [_program_name(word) for word in command]
     first_at: dict[str, int] = {}
     for at, name in enumerate(names):
-        if not (name == "ssh" and _REMOTE_SHELL_OPTION.fullmatch(command[max(0, at - 1)])):
+        if not (name == "ssh" and "rsync" in first_at and _REMOTE_SHELL_OPTION.fullmatch(command[at - 1])):
             first_at.setdefault(name, at)
     last_program = _wrapped_program_at(names)
     for program, at in first_at.items():

@@ -65,6 +65,7 @@ def test_a_part_is_refused_in_a_shell_string_unless_it_is_escaped():
         "/opt/openssh/ssh host cat {}",
         "flock -w 5 /tmp/lock ssh host cat {}",
         "strace -f ssh -v host cat {}",
+        "sshpass -e ssh host cat {}",
         "docker exec box ssh host cat {}",
         "docker exec box python -c 'open(\"{}\")'",
         "env A=1 nice -n 5 sudo -u ann ssh host cat {}",
