@@ -7,6 +7,7 @@ themselves, so that `python -c 'print({} ** 2)'` still takes numbers.
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import dropwhile, pairwise
+from typing import NamedTuple
 
 from statemachine.model import parameters, path_parts
 from statemachine.model.jobs.spec import PLACEHOLDER, BadField
@@ -14,17 +15,33 @@ from statemachine.model.texts import quoted
 
 _SPECIAL_TO_SHELL = re.compile(r"[^\w@%+=:,./\x80-\U0010ffff-]")
 _QUOTING = r"""'"\\\n\r"""
-_RUNS_CODE = (
-    (r"su|runuser|flock|script", r"-[a-z]*c|--command", _SPECIAL_TO_SHELL),
-    (r"env", r"-[a-z]*S|--split-string", _SPECIAL_TO_SHELL),
-    (r"(python|pypy)[0-9.]*", r"-[A-Za-z]*c", re.compile(f"[{_QUOTING}]")),
-    (r"Rscript", r"-e", re.compile(f"[{_QUOTING}]")),
-    (r"perl", r"-[a-z]*[eE]", re.compile(f"[{_QUOTING}`$@]")),
-    (r"ruby", r"-[a-z]*e", re.compile(f"[{_QUOTING}`]|#[{{$@]")),
-    (r"node|julia", r"-[a-z]*[eE]|--eval", re.compile(f"[{_QUOTING}`$]")),
+
+
+class _Interpreter(NamedTuple):
+    """A program that takes code after an option. Its name and its options are given as regular expressions."""
+
+    name: str
+    special: re.Pattern[str]
+    """Matches what changes the meaning of a string in the code."""
+    code_option: str
+    value_option: str
+    """Matches the other options that take the next argument as their value."""
+    operands: int = 0
+    """How many arguments, such as a user or a file, may come among the options."""
+
+
+_INTERPRETERS = (
+    _Interpreter(r"su|runuser", _SPECIAL_TO_SHELL, r"-[a-z]*c|--command", r"-[a-z]*[gGsw]|--(shell|(supp-)?group)", 1),
+    _Interpreter(r"flock", _SPECIAL_TO_SHELL, r"-[a-z]*c|--command", r"-[a-z]*[wE]|--(timeout|wait|conflict\S*)", 1),
+    _Interpreter(r"script", _SPECIAL_TO_SHELL, r"-[a-z]*c|--command", r"-[a-z]*[BEImoOT]|--[\w-]+", 1),
+    _Interpreter(r"env", _SPECIAL_TO_SHELL, r"-[a-z]*S|--split-string", r"-[a-z]*[uC]|--(unset|chdir)"),
+    _Interpreter(r"(python|pypy)[0-9.]*", re.compile(f"[{_QUOTING}]"), r"-[A-Za-z]*c", r"-[A-Za-z]*[WX]|--[\w-]+"),
+    _Interpreter(r"Rscript", re.compile(f"[{_QUOTING}]"), r"-e", r"-g"),
+    _Interpreter(r"perl", re.compile(f"[{_QUOTING}`$@]"), r"-[a-z0-9]*[eE]", r"-[a-z]*I"),
+    _Interpreter(r"ruby", re.compile(f"[{_QUOTING}`]|#[{{$@]"), r"-[a-z0-9]*e", r"-[a-z]*[CEIr]|--[\w-]+"),
+    _Interpreter(r"node", re.compile(f"[{_QUOTING}`$]"), r"-p?e|-p|--eval|--print", r"-[Cr]|--[\w-]+"),
+    _Interpreter(r"julia", re.compile(f"[{_QUOTING}`$]"), r"-[a-z]*[eE]|--eval|--print", r"-[CHJLOpt]|--[\w-]+"),
 )
-"""Programs, the option after which each takes code, and what changes the meaning of a string in that code."""
-_TAKE_OPERAND_FIRST = "su", "runuser", "flock", "script"
 _WRAPPER = re.compile(
     r"env|timeout|time|nice|ionice|chrt|taskset|numactl|nohup|setsid|stdbuf|flock|sudo|doas|runuser|sshpass|xvfb-run"
     r"|mpirun|mpiexec|srun|uvx?|poetry|pipenv|pdm|hatch|pixi|conda|(micro)?mamba|bundle|npx"
@@ -38,8 +55,11 @@ _LONE_PLACEHOLDER = re.compile(r"\{[^{}]*\}")
 
 def check_items(command: Sequence[str], items: Sequence[str]) -> None:
     """Raise `BadField` if `{}` or a part of it is in code, in which one of the items would not be plain text."""
+    checked = set()
     for program, code, special in _code_in(command):
-        if placeholder := PLACEHOLDER if PLACEHOLDER in code else path_parts.first_in([code]):
+        placeholder = PLACEHOLDER if PLACEHOLDER in code else path_parts.first_in([code])
+        if placeholder and special not in checked:
+            checked.add(special)
             _check(program, placeholder, special, items, "RAFTCTL_ITEM")
 
 
@@ -70,26 +90,20 @@ def _code_in(command: Sequence[str]) -> Iterator[tuple[str, str, re.Pattern[str]
     for code follows, with more than a placeholder. For `ssh`, only what follows a host counts then.
     """
     names = [_program_name(word) for word in command]
-    first_at: dict[str, int] = {}
-    for at, name in enumerate(names):
-        if not (name == "ssh" and "rsync" in first_at and _REMOTE_SHELL_OPTION.fullmatch(command[at - 1])):
-            first_at.setdefault(name, at)
     last_program = _wrapped_program_at(names)
-    for program, at in first_at.items():
-        is_run = at <= last_program
-        if program == "ssh":
-            from_host = list(dropwhile(lambda word: word.startswith("-"), command[at + 1 :]))
-            yield from ((program, word, _SPECIAL_TO_SHELL) for word in (command[at + 1 :] if is_run else from_host[1:]))
-        for programs, option, special in _RUNS_CODE:
-            code = _after(option, program, command[at + 1 :]) if re.fullmatch(programs, program) else None
-            if code and (is_run or not _LONE_PLACEHOLDER.fullmatch(code)):
-                yield program, code, special
+    if (at := _ssh_at(names)) is not None:
+        from_host = list(dropwhile(lambda word: word.startswith("-"), command[at + 1 :]))
+        words = command[at + 1 :] if at <= last_program else from_host[1:]
+        yield from (("ssh", word, _SPECIAL_TO_SHELL) for word in words)
+    for at, interpreter, code in _interpreted(command, names):
+        if at <= last_program or not _LONE_PLACEHOLDER.fullmatch(code):
+            yield names[at], code, interpreter.special
 
 
 def _program_name(word: str) -> str:
-    """Return a word without its folder, unless it is a path such as `./script`, which is the user's own script."""
+    """Return a word without its folder, unless it is an option, an assignment, or the user's own `./script`."""
     folder, _, name = word.rpartition("/")
-    return word if name == "script" and not folder.endswith("bin") else name
+    return word if re.match(r"-|\w+=", word) or (name == "script" and not folder.endswith("bin")) else name
 
 
 def _wrapped_program_at(names: Sequence[str]) -> int:
@@ -102,12 +116,30 @@ def _wrapped_program_at(names: Sequence[str]) -> int:
     return len(names)
 
 
-def _after(option: str, program: str, arguments: Sequence[str]) -> str | None:
-    """Return the value of a program's option, unless that comes after a script or a command, and so is not its own."""
-    operands_left = int(program in _TAKE_OPERAND_FIRST)
-    for word, following in pairwise(arguments):
-        if re.fullmatch(option, word):
-            return following
-        if not word.startswith("-") and (operands_left := operands_left - 1) < 0:
-            break
+def _ssh_at(names: Sequence[str]) -> int | None:
+    """Return the position of the first `ssh` that is not `rsync`'s remote shell."""
+    is_rsync = False
+    for at, name in enumerate(names):
+        if name == "ssh" and not (is_rsync and _REMOTE_SHELL_OPTION.fullmatch(names[at - 1])):
+            return at
+        is_rsync = is_rsync or name == "rsync"
     return None
+
+
+def _interpreted(command: Sequence[str], names: Sequence[str]) -> Iterator[tuple[int, _Interpreter, str]]:
+    """Yield each argument that is code, after the position of its interpreter and that interpreter.
+
+    Every word that names an interpreter is followed through its options, which end at its script or command.
+    """
+    reading: dict[_Interpreter, tuple[int, int]] = {}  # Each one's position, and how many more operands it may take.
+    for at, (previous, word) in enumerate(pairwise(["", *command])):
+        for each, (start, operands_left) in list(reading.items()):
+            if re.fullmatch(each.code_option, previous) or re.match(each.code_option, word):
+                yield start, each, word
+            elif not (word.startswith("-") or re.fullmatch(each.value_option, previous)):
+                reading[each] = start, operands_left - 1
+                if not operands_left:
+                    del reading[each]
+        for each in _INTERPRETERS:
+            if re.fullmatch(each.name, names[at]):
+                reading.setdefault(each, (at, each.operands))
