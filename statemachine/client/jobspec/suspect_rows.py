@@ -6,6 +6,7 @@ row is also compared with the others: by its place, by the cells that it leaves 
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
 
@@ -27,6 +28,7 @@ _LABEL = re.compile(
     )\W*""",
     re.VERBOSE | re.IGNORECASE,
 )
+_TOTAL_LABELS = "total", "phrase"
 _NUMBER = re.compile(r"[-+]?[$€£]?\s?([-+]?[.,]?\d[\d.,\s']*+(?:[eE][-+]?\d+)?)\s?[%$€£]?")
 _UNIT_NAME = (
     r"(?:[pnuµμmcdhkMGT]?(?:m|g|s|l|L|Hz|Pa|V|A|W|Wh|J|N|K|mol|M|bar|Ω)|[kKMGT]i?[Bb]|B|°[CF]?|deg ?[CF]?|%|‰|[$€£¥]"
@@ -71,34 +73,61 @@ def _holds_units(row: Row, below: Sequence[Row]) -> bool:
 def _totals(rows: Sequence[Row]) -> list[int]:
     """Return the indexes of the rows that seem to sum up others."""
     texts = [next(filter(None, map(str.strip, row)), "") for row in rows]
-    labels = {at: label for at, text in enumerate(texts) if (label := _label(text))}
+    labels = _labels(rows, texts)
     end = len(rows)  # The labelled rows at the end of the file begin here.
     while end - 1 in labels and end > max(1, len(rows) - _LAST_ROWS):
         end -= 1
     unlabelled = [row for at, row in enumerate(rows) if at not in labels]
     if not unlabelled or (0 in labels and 2 * len(labels) > len(rows)):  # The labels are the values of a parameter.
         return []
-    sample, found, previous = unlabelled[:_SAMPLE_ROWS], list[int](), -1
-    # A word such as `mean` is a parameter's value if it begins two rows in a row, or an earlier row that is no summary.
-    values = {text for text, following in pairwise(texts) if text == following}
+    sample, found, previous, previous_total = unlabelled[:_SAMPLE_ROWS], list[int](), -1, -1
+    values = set[str]()  # The words, such as `mean`, that have begun a row that is no summary.
+
+    def rows_of_values(start: int, stop: int) -> list[Row]:
+        return [rows[at] for at in range(start, stop) if at not in labels or texts[at] in values]
+
     for at, label in labels.items():
-        row, is_last = rows[at], at >= end
+        row, is_last, is_total = rows[at], at >= end, label in _TOTAL_LABELS
         groups = [rows[previous + 1 : at]] + [unlabelled] * (is_last or at == 0)
-        is_sum = label in ("total", "sum", "phrase") and any(_adds_up(row, group) for group in groups)
+        if values and is_total:
+            groups.append(rows_of_values(previous_total + 1, at))
+        if values and is_last:
+            groups.append(rows_of_values(0, at))
+        is_sum = (is_total or label == "sum") and any(_adds_up(row, group) for group in groups)
         is_mean = label == "mean" and any(_adds_up(row, group, as_mean=True) for group in groups)
         is_set_apart = (is_last or label == "total") and _has_gaps(row, sample)
         is_footer = is_last and (found[-1:] == [at - 1] or (label == "total" and not _has_usual_text(row, sample)))
-        is_summary = is_footer or ((is_sum or is_mean) and (is_last or label in ("total", "phrase")))
-        if is_set_apart or (is_summary and (label == "total" or texts[at] not in values)):
+        is_summary = is_footer or ((is_sum or is_mean) and (is_last or is_total))
+        if is_set_apart or (is_summary and (is_total or texts[at] not in values)):
             found.append(at)
         elif not (is_sum or is_mean or _has_gaps(row, sample)):
             values.add(texts[at])
-        previous = at
+        previous, previous_total = at, at if is_total else previous_total
+    subtotals = {
+        texts[at] for at in found if labels[at] in _TOTAL_LABELS
+    }  # That of a group of one row adds up nothing.
+    found = sorted({*found, *(at for at in labels if texts[at] in subtotals)})
     if end == len(rows) and not rows[-1][0].strip():  # A row of sums may have no label.
-        above = unlabelled[:-1]
-        if _has_gaps(rows[-1], above[:_SAMPLE_ROWS]) and _adds_up(rows[-1], above):
-            found.append(len(rows) - 1)
+        groups = [unlabelled[:-1], rows_of_values(0, end - 1)]
+        if _has_gaps(rows[-1], groups[0][:_SAMPLE_ROWS]) and any(_adds_up(rows[-1], group) for group in groups):
+            found.append(end - 1)
     return found
+
+
+def _labels(rows: Sequence[Row], texts: Sequence[str]) -> dict[int, str]:
+    """Return the rows' labels by index, given each row's first text, without those that are a parameter's values.
+
+    In rows that are as full as the first, a word such as `mean` is a value if it begins two rows in a row. If the file
+    begins with one that repeats, so is every such word that repeats, and `total` if it repeats as often, as in a grid.
+    """
+    labels = {at: label for at, text in enumerate(texts) if (label := _label(text))}
+    counts = Counter(texts[at] for at in labels)
+    words = {texts[at] for at, label in labels.items() if label not in _TOTAL_LABELS}
+    values = {text for text, following in pairwise(texts) if text == following and _label(text) != "total"}
+    if texts[0] in words and (times := counts[texts[0]]) > 1:
+        values |= {word for word in words if counts[word] > 1}
+        values |= {text for text, count in counts.items() if text.lower() == "total" and count == times}
+    return {at: label for at, label in labels.items() if texts[at] not in values or _has_gaps(rows[at], rows[:1])}
 
 
 def _label(text: str) -> str | None:
