@@ -82,6 +82,7 @@ class FullCluster:
         found = json.loads(self.run(installation.python, PROGRAMS / "survey.py", self.manager.data_dir))
         for name in "yearly", "after-yearly":  # A release may reword why a job waits, but not move its next run.
             found["jobs"][name]["reason"] = re.findall(r"\d{4}-02-29T[\d:+]+", found["jobs"][name]["reason"])
+        assert found["jobs"]["yearly"]["reason"]
         return found
 
     def runs(self):
