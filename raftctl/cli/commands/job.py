@@ -215,7 +215,7 @@ async def _causes_of_ending(cluster: sm.AsyncCluster, job: sm.JobInfo) -> str:
 @click.argument("name", type=names.JOB)
 @click.option("--failed", is_flag=True, help="Rerun only the slots that did not succeed.")
 @click.option("--missing", is_flag=True, help="Rerun only the unfetched slots whose node is down or removed.")
-@click.option("--downstream", is_flag=True, help="Then rerun the jobs that come after it.")
+@click.option("--downstream", is_flag=True, help="Then rerun the later stages of its pipeline.")
 def rerun(invocation: Invocation, name: str, failed: bool, missing: bool, downstream: bool) -> None:
     """Start a job's next iteration. A partial rerun keeps the results of the other slots.
 

@@ -62,7 +62,7 @@ async def save(
 def describe_missing(jobs: list[str]) -> str:
     return (
         f"The new backup lacks stored files of these jobs, which no manager that answered has: {', '.join(jobs)}. "
-        "Start any manager that is down, or apply or submit those jobs again, and then save another backup."
+        "Start any manager that is down, or submit those jobs again or remove them, and then save another backup."
     )
 
 

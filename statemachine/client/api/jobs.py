@@ -159,8 +159,9 @@ class AsyncJobs(Api):
         """Start the next iteration of a job that has ended, or that is waiting for its schedule.
 
         `failed` reruns only the slots that did not succeed, and `missing` those whose node is down or removed and whose
-        files were never fetched. The results of the other slots are kept. `downstream` then reruns the jobs that come
-        after this one, as a full rerun of a scheduled job always does.
+        files were never fetched. The results of the other slots are kept. `downstream` then reruns the later stages
+        of its pipeline, as a full rerun of a scheduled job always does. A job that has its own schedule, or that runs
+        once, is not such a stage.
         """
         caller, partial_rerun = self._caller, PartialRerun(failed, missing) if failed or missing else None
         record = await call_or_begin(
@@ -477,8 +478,9 @@ class Jobs(Blocking[AsyncJobs]):
         """Start the next iteration of a job that has ended, or that is waiting for its schedule.
 
         `failed` reruns only the slots that did not succeed, and `missing` those whose node is down or removed and whose
-        files were never fetched. The results of the other slots are kept. `downstream` then reruns the jobs that come
-        after this one, as a full rerun of a scheduled job always does.
+        files were never fetched. The results of the other slots are kept. `downstream` then reruns the later stages
+        of its pipeline, as a full rerun of a scheduled job always does. A job that has its own schedule, or that runs
+        once, is not such a stage.
         """
         return self._runner.run(lambda: self._inner.rerun(job, failed=failed, missing=missing, downstream=downstream))
 

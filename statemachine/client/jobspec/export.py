@@ -71,7 +71,8 @@ def _warnings(spec: JobSpec) -> Iterator[str]:
         yield "No user can download those from a cluster. Copy them from where the job was submitted, beside this file."
         if spec.stored_files and spec.stored_files.shared_summary:
             yield f"Write the names of those that every task gets in place of {_UNKNOWN_FILES}."
-        yield "They are the same files if `raftctl plan -f` finds this file unchanged on the cluster that it came from."
+        if not spec.is_one_off:
+            yield "They are the same files if `raftctl plan -f` finds this file unchanged on the job's own cluster."
     if spec.is_one_off:
         yield "This job runs once. Applying this file makes it a stage, which runs again with the jobs in its inputs."
     if secrets := sorted(spec.secret_names):

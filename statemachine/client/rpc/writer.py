@@ -8,7 +8,7 @@ A call has a `request_id` exactly while an attempt at it may have taken effect. 
 `OutcomeUnknown`, and a call without one raises `Unavailable`, which promises that nothing changed.
 
 A call that failed has changed nothing. So if the cluster has forgotten why it failed, it is sent again under a new
-number, and its caller gets an error with its own class and code.
+number, behind the calls that wait. It then succeeds, or its caller gets an error with its own class and code.
 """
 
 import asyncio
