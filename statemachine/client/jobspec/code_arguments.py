@@ -14,6 +14,7 @@ from statemachine.model.jobs.spec import PLACEHOLDER, BadField
 from statemachine.model.texts import quoted
 
 _SPECIAL_TO_SHELL = re.compile(r"[^\w@%+=:,./\x80-\U0010ffff-]")
+_SHELL_OPTION = r"-[a-z]*c|--command"
 _QUOTING = r"""'"\\\n\r"""
 
 
@@ -28,19 +29,39 @@ class _Interpreter(NamedTuple):
     """Matches the other options that take the next argument as their value."""
     operands: int = 0
     """How many arguments, such as a user or a file, may come among the options."""
+    ends_at_code: bool = False
+    """Whether the arguments after the code are the code's own, even if they look like options."""
 
 
 _INTERPRETERS = (
-    _Interpreter(r"su|runuser", _SPECIAL_TO_SHELL, r"-[a-z]*c|--command", r"-[a-z]*[gGsw]|--(shell|(supp-)?group)", 1),
-    _Interpreter(r"flock", _SPECIAL_TO_SHELL, r"-[a-z]*c|--command", r"-[a-z]*[wE]|--(timeout|wait|conflict\S*)", 1),
-    _Interpreter(r"script", _SPECIAL_TO_SHELL, r"-[a-z]*c|--command", r"-[a-z]*[BEImoOT]|--[\w-]+", 1),
-    _Interpreter(r"env", _SPECIAL_TO_SHELL, r"-[a-z]*S|--split-string", r"-[a-z]*[uC]|--(unset|chdir)"),
-    _Interpreter(r"(python|pypy)[0-9.]*", re.compile(f"[{_QUOTING}]"), r"-[A-Za-z]*c", r"-[A-Za-z]*[WX]|--[\w-]+"),
+    _Interpreter(r"su|runuser", _SPECIAL_TO_SHELL, _SHELL_OPTION, r"-[a-z]*[gGsw]|--(shell|(supp-)?group)", operands=1),
+    _Interpreter(r"flock", _SPECIAL_TO_SHELL, _SHELL_OPTION, r"-[a-z]*[wE]|--(timeout|wait|conflict-.*)", operands=1),
+    _Interpreter(r"script", _SPECIAL_TO_SHELL, _SHELL_OPTION, r"-[a-z]*[BEImoOT]|--(echo|log[a-z-]+)", operands=1),
+    _Interpreter(
+        r"env", _SPECIAL_TO_SHELL, r"-[iv]*S|--split-string", r"-[iv]*[uC]|--unset|--chdir", ends_at_code=True
+    ),
+    _Interpreter(
+        r"(python|pypy)[0-9.]*",
+        re.compile(f"[{_QUOTING}]"),
+        r"-[bBdEiIOPqRsSuvx]*c",
+        r"-[bBdEiIOPqRsSuvx]*[WX]|--check-hash-based-pycs",
+        ends_at_code=True,
+    ),
     _Interpreter(r"Rscript", re.compile(f"[{_QUOTING}]"), r"-e", r"-g"),
     _Interpreter(r"perl", re.compile(f"[{_QUOTING}`$@]"), r"-[a-z0-9]*[eE]", r"-[a-z]*I"),
-    _Interpreter(r"ruby", re.compile(f"[{_QUOTING}`]|#[{{$@]"), r"-[a-z0-9]*e", r"-[a-z]*[CEIr]|--[\w-]+"),
-    _Interpreter(r"node", re.compile(f"[{_QUOTING}`$]"), r"-p?e|-p|--eval|--print", r"-[Cr]|--[\w-]+"),
-    _Interpreter(r"julia", re.compile(f"[{_QUOTING}`$]"), r"-[a-z]*[eE]|--eval|--print", r"-[CHJLOpt]|--[\w-]+"),
+    _Interpreter(r"ruby", re.compile(f"[{_QUOTING}`]|#[{{$@]"), r"-[a-z0-9]*e", r"-[a-z]*[CEIr]|--(en|dis)able"),
+    _Interpreter(
+        r"node",
+        re.compile(f"[{_QUOTING}`$]"),
+        r"-p?e|-p|--eval|--print",
+        r"-[Cr]|--(require|import|(experimental-)?loader|conditions|input-type|env-file)",
+    ),
+    _Interpreter(
+        r"julia",
+        re.compile(f"[{_QUOTING}`$]"),
+        r"-[a-z]*[eE]|--eval|--print",
+        r"-[CHJLOpt]|--(threads|procs|load|sysimage)",
+    ),
 )
 _WRAPPER = re.compile(
     r"env|timeout|time|nice|ionice|chrt|taskset|numactl|nohup|setsid|stdbuf|flock|sudo|doas|runuser|sshpass|xvfb-run"
@@ -134,8 +155,11 @@ def _interpreted(command: Sequence[str], names: Sequence[str]) -> Iterator[tuple
     reading: dict[_Interpreter, tuple[int, int]] = {}  # Each one's position, and how many more operands it may take.
     for at, (previous, word) in enumerate(pairwise(["", *command])):
         for each, (start, operands_left) in list(reading.items()):
-            if re.fullmatch(each.code_option, previous) or re.match(each.code_option, word):
+            option = re.match(each.code_option, word)
+            if re.fullmatch(each.code_option, previous) or (option and option.end() < len(word)):
                 yield start, each, word
+                if each.ends_at_code:
+                    del reading[each]
             elif not (word.startswith("-") or re.fullmatch(each.value_option, previous)):
                 reading[each] = start, operands_left - 1
                 if not operands_left:

@@ -82,6 +82,7 @@ def _totals(rows: Sequence[Row]) -> list[int]:
         return []
     sample, found, previous, previous_total = unlabelled[:_SAMPLE_ROWS], list[int](), -1, -1
     values = set[str]()  # The words, such as `mean`, that have begun a row that is no summary.
+    of_one_row = []  # These may be the subtotals of a single row. They are if their label sums up rows elsewhere.
 
     def rows_of_values(start: int, stop: int) -> list[Row]:
         return [rows[at] for at in range(start, stop) if at not in labels or texts[at] in values]
@@ -98,15 +99,15 @@ def _totals(rows: Sequence[Row]) -> list[int]:
         is_set_apart = (is_last or label == "total") and _has_gaps(row, sample)
         is_footer = is_last and (found[-1:] == [at - 1] or (label == "total" and not _has_usual_text(row, sample)))
         is_summary = is_footer or ((is_sum or is_mean) and (is_last or is_total))
-        if is_set_apart or (is_summary and (is_total or texts[at] not in values)):
+        if is_set_apart or (is_summary and (label == "total" or texts[at] not in values)):
             found.append(at)
+        elif is_total and at - previous_total == 2 and _shares_number(row, rows[at - 1]):
+            of_one_row.append(at)
         elif not (is_sum or is_mean or _has_gaps(row, sample)):
             values.add(texts[at])
         previous, previous_total = at, at if is_total else previous_total
-    subtotals = {
-        texts[at] for at in found if labels[at] in _TOTAL_LABELS
-    }  # That of a group of one row adds up nothing.
-    found = sorted({*found, *(at for at in labels if texts[at] in subtotals)})
+    summaries = {texts[at] for at in found}
+    found = sorted(found + [at for at in of_one_row if texts[at] in summaries])
     if end == len(rows) and not rows[-1][0].strip():  # A row of sums may have no label.
         groups = [unlabelled[:-1], rows_of_values(0, end - 1)]
         if _has_gaps(rows[-1], groups[0][:_SAMPLE_ROWS]) and any(_adds_up(rows[-1], group) for group in groups):
@@ -117,16 +118,18 @@ def _totals(rows: Sequence[Row]) -> list[int]:
 def _labels(rows: Sequence[Row], texts: Sequence[str]) -> dict[int, str]:
     """Return the rows' labels by index, given each row's first text, without those that are a parameter's values.
 
-    In rows that are as full as the first, a word such as `mean` is a value if it begins two rows in a row. If the file
-    begins with one that repeats, so is every such word that repeats, and `total` if it repeats as often, as in a grid.
+    A word such as `mean` is a value in full rows if it begins two in a row. A file that begins with such a word, and
+    repeats it, is a grid. There, every such word that repeats is a value, and so is a repeated `total` that is no sum.
     """
     labels = {at: label for at, text in enumerate(texts) if (label := _label(text))}
     counts = Counter(texts[at] for at in labels)
-    words = {texts[at] for at, label in labels.items() if label not in _TOTAL_LABELS}
     values = {text for text, following in pairwise(texts) if text == following and _label(text) != "total"}
-    if texts[0] in words and (times := counts[texts[0]]) > 1:
-        values |= {word for word in words if counts[word] > 1}
-        values |= {text for text, count in counts.items() if text.lower() == "total" and count == times}
+    words = {texts[at] for at, label in labels.items() if label not in _TOTAL_LABELS and counts[texts[at]] > 1}
+    if texts[0] in words:
+        labels = {at: label for at, label in labels.items() if texts[at] not in words}
+        total = next((at for at in labels if texts[at].lower() == "total" and counts[texts[at]] > 1), None)
+        if total and not _adds_up(rows[total], rows[:total]):
+            values.add(texts[total])
     return {at: label for at, label in labels.items() if texts[at] not in values or _has_gaps(rows[at], rows[:1])}
 
 
@@ -154,6 +157,10 @@ def _has_usual_text(row: Row, others: Sequence[Row]) -> bool:
     """Return whether a row has a word that another has in the same column, as a row of values would."""
     words = ((at, cell) for at, cell in enumerate(row) if any(map(str.isalpha, cell)) and not _label(cell.strip()))
     return any(other[at] == cell for at, cell in words for other in others)
+
+
+def _shares_number(row: Row, other: Row) -> bool:
+    return any(cell == above and _NUMBER.fullmatch(cell.strip()) for cell, above in zip(row, other, strict=True))
 
 
 def _adds_up(row: Row, others: Sequence[Row], *, as_mean: bool = False) -> bool:
